@@ -40,9 +40,13 @@ def _messages(row: dict[str, Any]) -> list[Message]:
     if chat := _first(row, "messages", "conversations", "conversation"):
         turns = _parsed(chat, list, "messages")
     elif prompt := _first(row, "prompt", "instruction", "question", "turns"):
-        if row.get("input") and not row.get("prompt") and row.get("instruction"):
+        if prompt is row.get("instruction") and _text(row.get("input")):
             prompt = f"{_text(prompt)}\n\n{_text(row['input'])}"
-        turns = _turns("user", prompt) + _turns("assistant", _first(row, "completion", "output", "response", "answer"))
+        history = row.get("history") or []  # Alpaca's earlier turns
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise ValueError("history must be an array of [prompt, answer] pairs")
+        pairs = [*history, (prompt, _first(row, "completion", "output", "response", "answer"))]
+        turns = [turn for asked, answer in pairs for turn in _turns("user", asked) + _turns("assistant", answer)]
     else:
         return []
     messages = [_message(turn) for turn in turns]
@@ -68,6 +72,8 @@ def _message(turn: Any) -> Message:
     reasoning = _first(turn, "reasoning_content", "reasoning")
     if content is None and _ROLES[role] != "assistant" and not {"content", "value"} & turn.keys():
         raise ValueError(f"a {role} message has no text; put it under the key content")
+    if _ROLES[role] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     message: Message = {"role": _ROLES[role], "content": _text(content)}
     if reasoning:
         message["reasoning_content"] = _text(reasoning)

@@ -1,7 +1,7 @@
 """Tokenise once into files that every rank maps, and pack their documents into rows.
 
 tokens.bin     one uint32 a token: its id, with the loss mask in the top bit
-documents.bin  three int64 a document: its start, its length, and a hash of its conversation's opening prompt
+documents.bin  three int64 a document: its start, its length, and a hash of its conversation's prompts
 meta.json      the format's version and what the files were made from; written last, so it vouches for the others
 """
 
@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .layouts import Conversation
-from .read import read_conversations, read_with_places
-from .render import answer_indices, encode_documents
+from data.layouts import Conversation
+from data.read import read_conversations, read_with_places
+from data.render import encode_documents
 
 VERSION = 1
 HELD_OUT_SHARE = 0.02
@@ -131,10 +131,9 @@ def _write(
 
 
 def _split_key(conversation: Conversation) -> int:
-    """A hash of the opening prompt: duplicates, new answers and later turns of one chat all stay on one side."""
-    messages = conversation.get("messages", [])
-    opening = [message["content"] for message in messages[: min(answer_indices(messages), default=None)]]
-    return int.from_bytes(hashlib.sha256(json.dumps(opening or conversation.get("text")).encode()).digest()[:7], "big")
+    """A hash of the prompts alone, so that duplicates and new answers stay on one side of the split."""
+    prompts = [turn["content"] for turn in conversation.get("messages", []) if turn["role"] in ("system", "user")]
+    return int.from_bytes(hashlib.sha256(json.dumps(prompts or conversation.get("text")).encode()).digest()[:7])
 
 
 class Corpus:

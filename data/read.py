@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from .layouts import Conversation, to_conversation
+from data.layouts import Conversation, to_conversation
 
 MAX_ROW = 4_000_000  # characters, about a million tokens
 _TOO_LARGE = f"a row has more than {MAX_ROW:,} characters; split or remove it"

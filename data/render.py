@@ -13,11 +13,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from .layouts import Conversation, Message
+from data.layouts import Conversation, Message
 
 Document = tuple[list[int], list[bool]]  # token ids, loss mask
-
-_INLINE_THINKING = re.compile(r"\A\s*<think>.*?</think>|\n</think>\n", re.DOTALL)
 
 
 def encode_prompt(tokenizer: Any, messages: list[Message], tools: Any = None, thinking: bool = False) -> list[int]:
@@ -37,11 +35,11 @@ def encode_documents(
         return [(ids, [True] * len(ids))] if conversation["text"].strip() else []
 
     messages, tools = conversation["messages"], conversation.get("tools")
-    answers = answer_indices(messages)
+    answers = _answer_indices(messages)
     documents: list[Document] = []
     for turn, index in enumerate(answers):
         message = messages[index]
-        inline = conversation.get("thinking", True) and bool(_INLINE_THINKING.search(message["content"]))
+        inline = conversation.get("thinking", True) and _thinks_inline(message["content"])
         thinking = inline or bool(message.get("reasoning_content")) or conversation.get("thinking", False)
         prompt = _render(tokenizer, messages[:index], tools, thinking, prompt=True)
         prompt_ids = _encode(tokenizer, prompt)
@@ -60,11 +58,18 @@ def encode_documents(
     return documents
 
 
-def answer_indices(messages: list[Message]) -> list[int]:
+def _answer_indices(messages: list[Message]) -> list[int]:
     """The assistant messages to learn from: not a greeting before the user has spoken, and not an empty one."""
     roles = [message["role"] for message in messages]
     start = roles.index("user") if "user" in roles else len(roles)
     return [index for index in range(start, len(roles)) if roles[index] == "assistant" and _written(messages[index])]
+
+
+def _thinks_inline(content: str) -> bool:
+    """A server with no reasoning parser leaves the thinking in the text, without <think> if the prompt had it."""
+    thought, closed, _ = content.partition("</think>")
+    unopened = "<think>" not in thought and thought.endswith("\n")
+    return bool(closed) and (unopened or thought.lstrip().startswith("<think>"))
 
 
 def _written(message: Message) -> str:
@@ -105,10 +110,10 @@ def _encode_answer(
     stops = {tokenizer.decode([stop_id]): stop_id for stop_id in stop_ids}
     pattern = re.compile("|".join(re.escape(stop) for stop in stops if stop) or "(?!)")
     quotes = len(pattern.findall(_written(message)))
-    if ends := list(pattern.finditer(answer))[quotes:]:
-        answer, stop = answer[: ends[0].start()], [stops[ends[0].group()]]
-    else:
-        stop = [] if tokenizer.chat_template else _end_of_text(tokenizer, stop_ids)
+    stop = [] if tokenizer.chat_template else _end_of_text(tokenizer, stop_ids)
+    if tokenizer.chat_template and (ends := list(pattern.finditer(answer))):
+        end = ends[: quotes + 1][-1]
+        answer, stop = answer[: end.start()], [stops[end.group()]]
 
     # Encoded alone, an answer can gain a leading space. After its prompt, it can merge with the prompt's last token.
     ids = _encode(tokenizer, prompt + answer)

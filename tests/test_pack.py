@@ -1,0 +1,138 @@
+import json
+import random
+import re
+
+import pytest
+import torch
+from test_render import build, chat
+
+from data import pack
+from data.pack import Corpus, show_masks, tokenize
+
+TEMPLATE = (
+    "{% for message in messages %}{{ raise_exception('No!') if message.role == 'tool' }}"
+    "{{ message.role[0] }}:{{ message.content }}<|im_end|>{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture
+def tokenizer():
+    """Digits take one token each, so chat("12", "345") has 2+2+1+2 prompt tokens and 3+1 in the loss mask."""
+    tokenizer, _ = build("smollm2", template=False)
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def corpus_of(folder, tokenizer, chats, row_length=128, name="chats.jsonl"):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in chats))
+    tokenize(str(folder / name), tokenizer, [0], folder / "corpus", row_length)
+    return Corpus(folder / "corpus")
+
+
+def numbered(count, digit="7"):
+    lengths = random.Random(0)
+    return [chat(str(number), digit * lengths.randint(1, 90)) for number in range(count)]
+
+
+def documents(rows, tokenizer):
+    """Each document as (the text outside the loss mask, the text inside)."""
+    for row in rows:
+        sizes = row.lengths.tolist()
+        for ids, mask in zip(row.input_ids[0].split(sizes), row.loss_mask[0].split(sizes), strict=True):
+            yield tokenizer.decode(ids[~mask]), tokenizer.decode(ids[mask])
+
+
+def test_an_epoch_holds_every_training_document_once_in_full_rows(tmp_path, tokenizer):
+    chats = numbered(1000)
+    corpus = corpus_of(tmp_path, tokenizer, chats)
+    rows, held_out = corpus.rows(0, 0), corpus.held_out(1000)
+    expected = [(f"u:{user['content']}<|im_end|>a:", f"{answer['content']}<|im_end|>") for user, answer in chats]
+    assert sorted(documents([*rows, *held_out], tokenizer)) == sorted(expected)
+    assert 10 <= len(held_out) <= 35 and {len(row.lengths) for row in held_out} == {1}
+    assert [tensor.dtype for tensor in rows[0]] == [torch.long, torch.bool, torch.long]
+    sizes = [row.input_ids.shape[1] for row in rows]
+    assert max(sizes) <= 128 and sum(sizes) > 0.94 * 128 * len(rows)
+
+    def order(seed, epoch):
+        return list(documents(Corpus(tmp_path / "corpus").rows(seed, epoch)[:5], tokenizer))
+
+    assert order(0, 0) == list(documents([rows[index] for index in range(5)], tokenizer))
+    assert order(0, 1) != order(0, 0) != order(1, 0) != order(0, 1)
+
+
+def test_the_split_ignores_answers_order_duplicates_and_new_data(tmp_path, tokenizer):
+    def prompts(rows):
+        return {prompt for prompt, _ in documents(rows, tokenizer)}
+
+    before = prompts(corpus_of(tmp_path / "a", tokenizer, numbered(500)).held_out(500))
+    corpus = corpus_of(tmp_path / "b", tokenizer, numbered(700, "8")[::-1] + numbered(500, "9"))
+    after = prompts(corpus.held_out(1200))
+    assert before == {prompt for prompt in after if int(re.search(r"\d+", prompt)[0]) < 500}
+    assert not after & prompts(corpus.rows(0, 0))
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_small_file_has_both_parts(tmp_path, tokenizer, count):
+    corpus = corpus_of(tmp_path, tokenizer, numbered(count))
+    assert len(corpus.held_out(9)) == 1 and sum(len(row.lengths) for row in corpus.rows(0, 0)) == count - 1
+
+
+def test_losses_are_counted_aloud(tmp_path, tokenizer, capsys):
+    refused = chat("4", "4", {"role": "tool", "content": "4"}, "4")
+    chats = [chat("1", "1" * 9), chat("2", "2" * 25), chat("3" * 30, "3" * 10), refused, chat("5")]
+    corpus = corpus_of(tmp_path, tokenizer, chats, row_length=20)
+    report = capsys.readouterr().err
+    assert f"1 cut and 1 dropped at row_length=20, {(10 + 14) / (10 + 26 + 10):.1%} of assistant tokens" in report
+    assert re.search(r"1 have no answer; 1 refused \(first at .*chats.jsonl:4: .*No!", report)
+    answers = {answer for _, answer in documents([*corpus.rows(0, 0), *corpus.held_out(1)], tokenizer)}
+    assert answers == {"1" * 9 + "<|im_end|>", "2" * 14}
+
+
+@pytest.mark.parametrize(
+    "chats, cause",
+    [([chat("1"), chat("2")], "have no answer"), ([chat("1" * 200, "1")], "raise row_length"), (numbered(1), "held")],
+)
+def test_too_little_data_is_refused(tmp_path, tokenizer, chats, cause):
+    with pytest.raises(ValueError, match=cause):
+        corpus_of(tmp_path, tokenizer, chats)
+    assert not list((tmp_path / "corpus").iterdir())
+
+
+def test_the_files_are_rebuilt_just_when_something_changed(tmp_path, tokenizer, monkeypatch):
+    write, writes = pack._write, []
+    monkeypatch.setattr(pack, "_write", lambda *arguments: writes.append(1) or write(*arguments))
+
+    def rebuilt(*arguments, **options):
+        writes.clear()
+        corpus_of(tmp_path, tokenizer, *arguments, **options)
+        return bool(writes)
+
+    first = corpus_of(tmp_path, tokenizer, numbered(8)).fingerprint
+    tokenizer(["1", "22"], truncation=True, max_length=1)
+    assert not rebuilt(numbered(8), name="moved.jsonl")
+    assert rebuilt(numbered(8, "8")) and Corpus(tmp_path / "corpus").fingerprint != first
+    assert rebuilt(numbered(8)) and Corpus(tmp_path / "corpus").fingerprint == first
+    tokenizer.chat_template = "!" + TEMPLATE
+    assert rebuilt(numbered(8))
+    tokenizer.add_tokens(["77"])
+    assert rebuilt(numbered(8))
+    (tmp_path / "corpus" / "tokens.bin").write_bytes(b"")
+    assert rebuilt(numbered(8))
+    monkeypatch.setattr(pack, "VERSION", 2)
+    with pytest.raises(ValueError, match="format 2"):
+        Corpus(tmp_path / "corpus")
+    assert rebuilt(numbered(8))
+    assert rebuilt(numbered(8), row_length=64)
+
+
+def test_a_failed_rebuild_leaves_the_old_corpus(tmp_path, tokenizer):
+    before = list(documents(corpus_of(tmp_path, tokenizer, numbered(8)).rows(0, 0), tokenizer))
+    with pytest.raises(ValueError, match="held out"):
+        corpus_of(tmp_path, tokenizer, numbered(1))
+    assert list(documents(Corpus(tmp_path / "corpus").rows(0, 0), tokenizer)) == before
+
+
+def test_show_masks_colours_the_answers(tmp_path, tokenizer, capsys):
+    show_masks(corpus_of(tmp_path, tokenizer, numbered(8)), tokenizer, count=2)
+    assert len(re.findall(r"a:\x1b\[30;42m7+<\|im_end\|>\x1b\[0m\n", capsys.readouterr().out)) == 2

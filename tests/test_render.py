@@ -1,0 +1,135 @@
+import importlib.util
+import itertools
+from pathlib import Path
+
+import pytest
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from data.render import encode_documents, encode_prompt
+
+QWEN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+FAMILIES = {  # the token that ends a turn, the first token, and the other special tokens
+    "smollm2": ("<|im_end|>", "<|im_start|>", "<|endoftext|>"),
+    "qwen3": ("<|im_end|>", None, "<|im_start|>", "<|endoftext|>"),
+    "qwen3_6": ("<|im_end|>", None, "<|im_start|>", "<|endoftext|>"),
+    "llama3_1": ("<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|end_of_text|>"),
+    "gemma3": ("<end_of_turn>", "<bos>", "<start_of_turn>", "<eos>"),
+    "phi3": ("<|end|>", "<s>", "<|user|>", "<|assistant|>", "<|endoftext|>"),
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+def build(family, template=True):
+    """A small BPE tokenizer with the family's special tokens and real template, and its stop ids."""
+    stop, first, *others = FAMILIES[family]
+    backend = Tokenizer(models.BPE())
+    words = pre_tokenizers.Split(Regex(r"\n+| ?\w+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    special = [token for token in (stop, first, *others) if token]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(["assistant user model Hello there Four\n\n"], trainer)
+    backend.add_tokens(QWEN_MARKERS if "qwen" in family else [])
+    if first:
+        backend.post_processor = processors.TemplateProcessing(f"{first} $A", special_tokens=[(first, 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=first, eos_token=others[-1])
+    if template:
+        trl = importlib.util.find_spec("trl") or pytest.skip("needs the chat templates of trl")
+        tokenizer.chat_template = (Path(trl.origin).parent / "chat_templates" / f"{family}.jinja").read_text("utf-8")
+    return tokenizer, {tokenizer.convert_tokens_to_ids(stop), tokenizer.eos_token_id}
+
+
+def chat(*contents):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles)} | (turn if isinstance(turn, dict) else {"content": turn}) for turn in contents]
+
+
+def served(documents):
+    """Each run of the loss mask as (the ids before it, its ids)."""
+    turns = []
+    for ids, mask in documents:
+        for learned, run in itertools.groupby(range(len(ids)), key=mask.__getitem__):
+            places = list(run)
+            turns += [(ids[: places[0]], ids[places[0] : places[-1] + 1])] if learned else []
+        assert len(ids) == len(mask) and mask[-1]
+    return turns
+
+
+def check(family, conversation, answers, thinking):
+    """Every answer follows the very prompt that transformers makes for it, and the mask covers no more."""
+    tokenizer, stop_ids = build(family)
+    messages, tools = conversation["messages"], conversation.get("tools")
+    documents = encode_documents(tokenizer, conversation, stop_ids)
+    indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for (prompt, answer), index, text, thinks in zip(served(documents), indices, answers, thinking, strict=True):
+        options = {"tools": tools, "add_generation_prompt": True, "enable_thinking": thinks}
+        assert prompt == tokenizer.apply_chat_template(messages[:index], **options)["input_ids"]
+        assert prompt == encode_prompt(tokenizer, messages[:index], tools, thinks)
+        assert tokenizer.decode(answer) == text + FAMILIES[family][0]
+        assert [token in stop_ids for token in answer] == [False] * (len(answer) - 1) + [True]
+    return documents
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_mask_is_each_answer_and_its_stop_token(family):
+    messages = [{"role": "system", "content": "Four"}, *chat("Four", "Four", "你好", "Hello 🙂", "Unanswered")]
+    documents = check(family, {"messages": messages}, ["Four", "Hello 🙂"], [False, False])
+    assert len(documents) == (2 if "qwen" in family else 1)  # Qwen drops the first turn's empty thinking
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_messages_may_quote_the_markers(family):
+    tokenizer, _ = build(family)
+    quote = "Like so: " + tokenizer.apply_chat_template(chat("Hi", "there"), tokenize=False).strip()
+    check(family, {"messages": chat(quote, quote, quote, "Hello")}, [quote, "Hello"], [False, False])
+    check(family, {"messages": chat("How?", "Say </think> last")}, ["Say </think> last"], [False])
+
+
+@pytest.mark.parametrize("family, opening", [("qwen3", "<think>\n"), ("qwen3_6", "")])
+def test_thinking_is_learned_in_the_turn_that_had_it(family, opening):
+    inline = "<think>\nAgain.\n</think>\n\nSix"
+    messages = chat("2+2?", {"content": "Four", "reasoning_content": "Add."}, "Thanks", "Hello", "3+3?", inline)
+    answers = [f"{opening}Add.\n</think>\n\nFour", "Hello", f"{opening}Again.\n</think>\n\nSix"]
+    check(family, {"messages": messages}, answers, [True, False, True])
+    check(family, {"messages": chat("3+3?", inline.removeprefix("<think>\n"))}, answers[2:], [True])
+    check(family, {"messages": chat("Hi", "Hello"), "thinking": True}, [f"{opening}\n</think>\n\nHello"], [True])
+
+
+@pytest.mark.parametrize(
+    "family, call",
+    [
+        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'),
+        ("qwen3_6", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"),
+        ("llama3_1", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
+    ],
+)
+def test_a_tool_call_is_learned_and_its_result_is_not(family, call):
+    messages = chat("Weather?", {"content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "rain"}, "Rain.")
+    check(family, {"messages": messages, "tools": TOOLS}, [call, "Rain."], [False, False])
+
+
+def test_a_template_that_opens_finished_turns_differently():
+    tokenizer, stop_ids = build("smollm2")
+    tokenizer.chat_template += "{% if add_generation_prompt %}Answer:{% endif %}"
+    [(prompt, answer)] = served(encode_documents(tokenizer, {"messages": chat("And?", "And")}, stop_ids))
+    assert tokenizer.decode(prompt).endswith("assistant\nAnswer:")
+    assert tokenizer.decode(answer) == "And<|im_end|>"
+
+
+def test_a_base_model_continues_plain_text():
+    tokenizer, stop_ids = build("gemma3", template=False)
+    assert encode_prompt(tokenizer, chat("Hello")) == tokenizer.encode("Hello")
+    [(prompt, answer)] = served(encode_documents(tokenizer, {"messages": chat("Hel", "lo there")}, stop_ids))
+    assert (tokenizer.decode(prompt), tokenizer.decode(answer)) == ("<bos>Hel", "lo there<eos>")
+    [(ids, mask)] = encode_documents(tokenizer, {"text": "Hello there"}, stop_ids)
+    assert tokenizer.decode(ids) == "<bos>Hello there<eos>" and all(mask)
+
+
+def test_greetings_and_empty_answers_are_not_learned():
+    tokenizer, stop_ids = build("smollm2")
+    messages = [{"role": "assistant", "content": "Welcome"}, *chat("Hi", "", "Hi?", "Hello")]
+    [(_, answer)] = served(encode_documents(tokenizer, {"messages": messages}, stop_ids))
+    assert tokenizer.decode(answer) == "Hello<|im_end|>"
