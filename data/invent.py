@@ -1,0 +1,166 @@
+"""Prompts without a data set: the target continues an open user turn of its own chat template.
+
+Left alone it asks the same few things, so each turn starts with a model-written opener whose blanks are filled
+at random. An opener comes with a pattern that says where such a prompt ends, as a small model tends to run on.
+"""
+
+import random
+import re
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from .layouts import Conversation, Message
+
+MAX_PROMPT_TOKENS = 256
+_TRIES = 4  # then the last attempt stands, so that even a model that writes gibberish finishes
+
+
+@dataclass
+class Request:
+    """A text to continue or a conversation to answer. The reply is a message, or None where the prompt is too long."""
+
+    prompt: str | Conversation
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+Job = Generator[Request, Message | None, Conversation]  # yields requests, is sent replies, returns a conversation
+
+_BLANKS = {
+    "topic": """volcanoes, the Roman Empire, sleep, electric cars, jazz, bees, inflation, the Moon, chess, vaccines,
+        remote work, coral reefs, baking bread, the printing press, black holes, learning a language, football,
+        ancient Egypt, climate change, photography, saving money, the internet, gardening, democracy, dinosaurs,
+        running, Shakespeare, machine learning, coffee, the Silk Road, friendship, earthquakes, public transport,
+        genetics, video games, the French Revolution, meditation, solar power, cinema, a job interview, rainforests,
+        copyright, dogs, architecture, passwords, nutrition, Antarctica, a small business, Greek myths, recycling,
+        the human brain, travel in Japan, painting, farming, social media, gravity, moving house, philosophy""",
+    "form": """a short story, a poem, an email, a blog post, a speech, a letter, a dialogue, an advertisement,
+        a news report, a review, an essay, a diary entry, a lesson plan""",
+    "tone": "formal, friendly, concise, persuasive, vivid, cheerful, professional, simple",
+    "name": """Aisha, Ben, Carlos, Dana, Elena, Farid, Grace, Hiro, Ivan, Julia, Kofi, Lena, Mateo, Nora, Omar, Priya,
+        Quinn, Rosa, Sam, Tara, Uma, Victor, Wendy, Yusuf, Zoe, Tom, Mary, Jack, Emily, Mr. Lee, Mrs. Brown""",
+    "things": """apples, books, stickers, pencils, tickets, cookies, marbles, shirts, plants, stamps, bottles, toys,
+        cupcakes, chairs, notebooks, oranges, candles, balloons, cards, sandwiches""",
+    "place": "bakery, school, farm, shop, library, factory, club, hotel, museum, market stall",
+    "period": "day, week, month",
+    "few": "2, 3, 4, 5, 6, 7, 8, 9, 10, 12",
+    "many": "14, 15, 16, 18, 20, 24, 25, 28, 30, 32, 36, 40, 45, 48, 50, 60, 64, 72, 75, 80, 90, 100, 120, 150, 200",
+    "verb": "count, find, remove, sum, sort, filter, group, get, reverse, merge, check, split",
+    "kind": "even, odd, unique, largest, smallest, negative, repeated, prime, common, adjacent, first, missing",
+    "part": "vowels, words, digits, spaces, letters, brackets, palindromes, prefixes, capitals, duplicates",
+    "input": """a list of integers, a string, two strings, a dictionary, a list of words, a positive integer,
+        a matrix, two sorted lists, a file name, a list of tuples, a sentence, a date, a binary tree""",
+}
+
+_QUESTION = r"[^?]{8,}\?"
+_SENTENCE = r".{8,}?[.?!](?=\s|$)"
+_DOCSTRING = r'[^`]{16,}?"""'
+_PARAGRAPH = r"[^`]{60,}[.?!](?=\s|$)"
+
+# category: (share in percent, where the continuation ends, openers)
+_CATEGORIES = {
+    "chat": (10, _QUESTION, [
+        "I have been thinking about {topic} lately, and",
+        "My friend {name} and I disagree about {topic}.",
+        "I need some advice on {topic}. I",
+        "Hi! I am new to {topic}. Can you",
+    ]),
+    "writing": (12, _SENTENCE, [
+        "Write {form} about {topic} that",
+        "Write {form} in a {tone} tone about",
+        "Please draft {form} for {name}, who",
+        "Imagine that you are an expert on {topic}. Write {form}",
+    ]),
+    "knowledge": (13, _QUESTION, [
+        "I have a question about {topic}. Why",
+        "When it comes to {topic}, how",
+        "What is the difference between {topic} and",
+        "Can you explain how {topic}",
+        "In the context of {topic}, what",
+    ]),
+    "maths": (30, _QUESTION, [
+        "{name} has {many} {things} and gives {few} of them to",
+        "{name} buys {few} {things} for ${few} each and",
+        "A {place} sells {many} {things} every {period}.",
+        "{name} has {few} times as many {things} as {name}. If",
+        "{name} earns ${many} per {period} and spends",
+        "There are {many} {things} in a {place}. Half of",
+        "{name} drives {many} miles in {few} hours.",
+        "A {place} packs {many} {things} into boxes of {few}.",
+        "{name} pays ${many} for {things} and gets a discount of",
+        "{name} is {few} years older than {name}, who is",
+    ]),
+    "code": (10, _SENTENCE, [
+        "Write a Python function that takes {input} and returns",
+        "Write a Python program to {verb} the {kind}",
+        "How do I {verb} the {part} in {input} in Python, so that",
+        "Implement a Python class for a {place} that",
+    ]),
+    "completion": (10, _DOCSTRING, [
+        'Complete this function:\n\n```python\ndef {verb}_{kind}(numbers: list[int]):\n    """Return',
+        'Fill in the body.\n\n```python\ndef {verb}_{part}(text: str):\n    """Given a string,',
+        'Finish the Python code below.\n\n```python\ndef {verb}_{kind}_{part}(items, n):\n    """\n    Given',
+        'Implement this:\n\n```python\nfrom typing import List\n\n\ndef {verb}_{kind}(values: List[int]):\n    """',
+    ]),
+    "summary": (8, _PARAGRAPH, [
+        "Summarize this text in a few sentences.",
+        "What are the main points of the following passage?",
+        "Give a {tone} summary of this:",
+    ]),
+    "edit": (7, _PARAGRAPH, [
+        "Rewrite this text to be more {tone}.",
+        "Correct any mistakes in the passage below, and keep the rest as it is.",
+        "Edit the following paragraph for clarity:",
+    ]),
+    "text": (0, _SENTENCE, [  # for base models alone
+        "The history of {topic}",
+        "{name} had always wondered about {topic}, and",
+        "A new report on {topic} says that",
+        "Here is {form} about {topic}:",
+    ]),
+}  # fmt: skip
+
+
+def invent(tokenizer: PreTrainedTokenizerBase, chance: random.Random, seen: set[str], max_tokens: int) -> Job:
+    """Make up one prompt of at most max_tokens that is not in seen, and add it there."""
+    [category] = chance.choices(list(_CATEGORIES), [share for share, _, _ in _CATEGORIES.values()])
+    category = category if tokenizer.chat_template else "text"
+    _, ending, openers = _CATEGORIES[category]
+    for _ in range(_TRIES):
+        opener = _fill(chance.choice(openers), chance)
+        if ending == _PARAGRAPH:
+            opener += "\n\n"
+            order = _fill("Write a detailed paragraph about {topic}, in a {tone} tone.", chance)
+            request = Request({"messages": [{"role": "user", "content": order}]}, 112, 0.8, chance.getrandbits(31))
+        else:
+            length = 32 if ending == _SENTENCE else 64
+            request = Request(_open_turn(tokenizer) + opener, length, 0.8, chance.getrandbits(31))
+        reply = yield request
+        rest = reply["content"] if reply else ""
+        clean = re.match(ending, rest, re.DOTALL)
+        prompt = opener + (clean.group() if clean else rest) + ("\n```" if ending == _DOCSTRING else "")
+        prompt = str(tokenizer.decode(tokenizer.encode(prompt, add_special_tokens=False)[:max_tokens]))
+        if clean and fingerprint(prompt) not in seen:
+            break
+    seen.add(fingerprint(prompt))
+    return {"messages": [{"role": "user", "content": prompt}], "category": category}
+
+
+def fingerprint(prompt: str) -> str:
+    """Prompts that differ only in case, spacing or punctuation are the same prompt."""
+    return re.sub(r"\W", "", prompt).casefold()
+
+
+def _fill(opener: str, chance: random.Random) -> str:
+    return re.sub(r"{(\w+)}", lambda blank: chance.choice(_BLANKS[blank[1]].split(",")).strip(), opener)
+
+
+def _open_turn(tokenizer: PreTrainedTokenizerBase) -> str:
+    """All that the chat template puts in front of the user's first word."""
+    if not tokenizer.chat_template:
+        return ""
+    rendered = tokenizer.apply_chat_template([{"role": "user", "content": "PLACEHOLDER"}], tokenize=False)
+    return str(rendered).partition("PLACEHOLDER")[0]
