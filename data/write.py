@@ -97,7 +97,7 @@ def write_conversations(
 
     if data is None:  # invented prompts are short, so a smaller cache will do
         template = encode_prompt(target.tokenizer, [{"role": "user", "content": "?"}])
-        max_length = min(max_length, len(template) + longest_prompt + max_new_tokens)
+        max_length = min(max_length, len(template) + longest_prompt + max_new_tokens + 8)  # a cut can add tokens
     sources = [None] * count if data is None else read_conversations(data)
     jobs = (job(row, conversation) for row, conversation in enumerate(sources) if row in todo)
     width = min(batch_size, len(todo))
