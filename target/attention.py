@@ -1,0 +1,76 @@
+"""Attention over a tree: each node sees the past and its own ancestors, in a preallocated cache."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+
+class TreePass:
+    """What the layers share in one pass: N nodes, root first and parents before children, in each of B rows."""
+
+    def __init__(self, positions: Tensor, ancestors: Tensor, rows: slice, span: int) -> None:
+        self.positions = positions  # [B, N]; the root's position is also the length of the past
+        self.ancestors = ancestors  # [N, N], true where column j is node i or an ancestor of it
+        self.rows = rows  # the B rows of the cache
+        self.span = span  # how much of the cache is read
+        self.entries = positions[:, :1] + torch.arange(
+            len(ancestors), device=positions.device
+        )  # where nodes are cached
+        self.masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+        """The additive mask [B, 1, group * N, span], made once for all the layers with this window."""
+        if window not in self.masks:
+            rows, nodes = self.positions.shape
+            index = torch.arange(self.span, device=self.positions.device).expand(rows, -1)
+            past = (index < self.positions[:, :1])[:, None].expand(-1, nodes, -1)
+            visible = past.scatter(2, self.entries[:, None].expand(-1, nodes, -1), self.ancestors.expand(rows, -1, -1))
+            if window is not None:  # by position: a node's place in the cache says nothing of its depth
+                key_positions = index.scatter(1, self.entries, self.positions)
+                visible = visible & (self.positions[:, :, None] - key_positions[:, None] < window)
+            self.masks[window] = torch.where(visible, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
+        return self.masks[window]
+
+
+class AttentionCache(nn.Module):
+    """One layer's keys and values."""
+
+    entries: Tensor  # [rows, keys' heads then values' heads, capacity, head size]
+
+    def __init__(self, rows: int, heads: int, head_size: int, like: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("entries", like.new_zeros(rows, 2 * heads, 0, head_size))
+
+    def grow(self, capacity: int) -> None:
+        self.entries = F.pad(self.entries, (0, 0, 0, capacity - self.entries.shape[2]))
+
+    def attend(self, query: Tensor, key_value: Tensor, tree: TreePass, scale: float, window: int | None) -> Tensor:
+        """Cache the nodes' keys and values, then attend: [B, heads, N, size] -> [B, N, heads, size]."""
+        cached = self.entries[tree.rows]
+        cached.scatter_(2, tree.entries[:, None, :, None].expand_as(key_value), key_value)
+        keys, values = cached[:, :, : tree.span].chunk(2, dim=1)
+        # Query heads that share a key head are stacked as extra queries, so that the cache is read once, uncopied.
+        stacked = query.reshape(*keys.shape[:2], -1, query.shape[-1])
+        mask = tree.mask(window, query.shape[1] // keys.shape[1], query.dtype)
+        mixed = F.scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
+        return mixed.reshape(query.shape).transpose(1, 2)
+
+    def commit(self, tree: TreePass, path: Tensor | None) -> None:
+        """Close the gaps that the rejected nodes leave. A whole chain (no path) is in place already."""
+        if path is not None:
+            entries = tree.entries[0]
+            self.entries.index_copy_(2, entries[: len(path)], self.entries.index_select(2, entries[path]))
+
+
+def _tree_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **kwargs: Any) -> tuple:
+    """What transformers' attention layers call in place of SDPA."""
+    key_value = torch.cat([key, value], dim=1)
+    window = kwargs.get("sliding_window")
+    return module.tree_cache.attend(query, key_value, kwargs["tree"], kwargs["scaling"], window), None
+
+
+IMPLEMENTATION = "nanodflash_tree"
+AttentionInterface.register(IMPLEMENTATION, _tree_attention)

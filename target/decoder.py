@@ -1,0 +1,96 @@
+"""The target's own layers, rewired to run trees on preallocated caches."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from target.attention import IMPLEMENTATION, AttentionCache, TreePass
+from target.deltanet import TreeDeltaNet
+from target.fast import FUSABLE, FusedLayer, PackedLinear, can_pack, pack_linears
+
+PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
+
+
+def twin(module: Any) -> Any:
+    """A copy that shares the module's tensors, and whose layers can be swapped without touching the original."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+
+
+def layers_of(body: Any) -> Any:
+    return body.layers if hasattr(body, "layers") else body.h
+
+
+@contextmanager
+def tapping(body: Any, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
+    """Collect the outputs of these layers alone; `output_hidden_states` would hold every layer's."""
+    taps: list[Tensor] = []
+    hooks = [layers_of(body)[i].register_forward_hook(lambda _, __, output: taps.append(output)) for i in layer_ids]
+    try:
+        yield taps
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class Decoder(nn.Module):
+    """A twin of the target's body and head, with caches for `rows` sequences."""
+
+    def __init__(self, body: Any, head: Any, rows: int = 1, pack: bool = True) -> None:
+        super().__init__()
+        self.body, self.head, self.capacity = twin(body), head, 0
+        config, layers = self.body.config, layers_of(self.body)
+        config._attn_implementation = IMPLEMENTATION
+        self.caches: list[AttentionCache | TreeDeltaNet] = []
+        for layer in layers:
+            if hasattr(layer, "linear_attn"):
+                layer.linear_attn = TreeDeltaNet(layer.linear_attn, rows)
+                self.caches.append(layer.linear_attn)
+            else:
+                attention = layer.self_attn if hasattr(layer, "self_attn") else layer.attn
+                heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+                attention.tree_cache = AttentionCache(rows, heads, attention.head_dim, like=head.weight)
+                self.caches.append(attention.tree_cache)
+        if pack and can_pack(head.weight):
+            if config.model_type in FUSABLE and config.hidden_act == "silu":
+                self.body.layers = nn.ModuleList(FusedLayer(layer, config) for layer in layers)
+            pack_linears(self.body)
+            self.head = PackedLinear(head.weight, head.bias)
+
+    def reserve(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            self.capacity = capacity
+            for cache in self.caches:
+                if isinstance(cache, AttentionCache):
+                    cache.grow(capacity)
+
+    def forward(self, tokens: Tensor, positions: Tensor, ancestors: Tensor, rows: slice, span: int) -> Tensor:
+        """The last hidden states [B, N, H] of a tree in each row. Nothing is kept until `commit`."""
+        self.tree = TreePass(positions, ancestors, rows, span)
+        return self.body(input_ids=tokens, position_ids=positions, use_cache=False, tree=self.tree).last_hidden_state
+
+    def commit(self, path: Tensor | None = None) -> None:
+        """Keep these nodes of the last pass, or all of them if it was a chain."""
+        for cache in self.caches:
+            cache.commit(self.tree, path)
+
+    def prefill(self, tokens: Tensor, row: int = 0) -> Iterator[Tensor]:
+        """Start a row anew on tokens [T]. A prompt is a chain; yields the last hidden states [n, H] of each chunk."""
+        for cache in self.caches:
+            if isinstance(cache, TreeDeltaNet):
+                cache.state[row] = cache.recent[row] = 0
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            chunk = tokens[start : start + PREFILL_CHUNK]
+            end = start + len(chunk)
+            positions = torch.arange(start, end, device=tokens.device)
+            hidden = self(chunk[None], positions[None], positions[:, None] >= positions, slice(row, row + 1), end)
+            self.commit()
+            yield hidden[0]
+
+    def move(self, source: int, row: int) -> None:
+        for cache in self.caches:
+            for buffer in cache.buffers(recurse=False):
+                buffer[row] = buffer[source]

@@ -1,0 +1,86 @@
+"""The fast path for fp32 on x86 CPUs, where PyTorch's default product makes 16 rows cost five times one row."""
+
+import platform
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from target.attention import TreePass
+
+FUSABLE = ("llama", "mistral", "qwen2", "qwen3")  # the families whose layers FusedLayer restates
+
+
+def can_pack(weight: Tensor) -> bool:
+    x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+    return x86 and weight.device.type == "cpu" and weight.dtype == torch.float32
+
+
+class PackedLinear(nn.Module):
+    """A linear layer on a copy of its weight, laid out in the order in which oneDNN reads it."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 16)  # for about 16 rows
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
+
+
+def pack_linears(module: nn.Module) -> None:
+    """Swap every linear layer under the module for a packed copy."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear | Conv1D):
+            weight = child.weight.T if isinstance(child, Conv1D) else child.weight  # GPT-2 stores it transposed
+            setattr(module, name, PackedLinear(weight, child.bias))
+        else:
+            pack_linears(child)
+
+
+class FusedLayer(nn.Module):
+    """A Llama-style layer in half the calls. At this size a call costs about as much as its arithmetic."""
+
+    def __init__(self, layer: Any, config: Any) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self.cache, self.scale = attention.tree_cache, attention.scaling
+        self.window = getattr(attention, "sliding_window", None)
+        if config.model_type == "mistral":
+            self.window = config.sliding_window
+        self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
+        self.eps = torch.tensor(config.rms_norm_eps)
+        self.qkv = _fuse(layer.input_layernorm, attention.q_proj, attention.k_proj, attention.v_proj)
+        self.out = PackedLinear(attention.o_proj.weight, attention.o_proj.bias)
+        self.gate_up = _fuse(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
+        self.down = PackedLinear(mlp.down_proj.weight, mlp.down_proj.bias)
+        self.head_norm = None
+        if hasattr(attention, "q_norm"):
+            norms = [attention.q_norm.weight] * self.heads + [attention.k_norm.weight] * self.key_heads
+            self.head_norm = torch.stack(norms)[:, None]
+        self.signs = torch.tensor([-1.0, 1.0]).repeat_interleave(attention.head_dim // 2)
+
+    def forward(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], tree: TreePass, **_: Any) -> Tensor:
+        size = len(self.signs)
+        qkv = self.qkv(self._normalise(x)).unflatten(-1, (-1, size)).transpose(1, 2)  # [B, all heads, N, size]
+        rotated = qkv[:, : self.heads + self.key_heads]  # queries and keys, turned in place
+        if self.head_norm is not None:
+            torch.mul(self._normalise(rotated), self.head_norm, out=rotated)
+        cos, sin = position_embeddings
+        torch.addcmul(rotated * cos[:, None], rotated.roll(size // 2, -1), sin[:, None] * self.signs, out=rotated)
+        mixed = self.cache.attend(qkv[:, : self.heads], qkv[:, self.heads :], tree, self.scale, self.window)
+        x = x + self.out(mixed.flatten(2))
+        gate, up = self.gate_up(self._normalise(x)).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate).mul_(up))
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return x * torch.addcmul(self.eps, length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
+def _fuse(norm: Any, *linears: Any) -> PackedLinear:
+    """One product for several that read the same input, with the weight of that input's norm folded in."""
+    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+    return PackedLinear(torch.cat([linear.weight for linear in linears]) * norm.weight, bias)

@@ -1,0 +1,182 @@
+"""The target: a frozen Hugging Face model that gives hidden states to learn from, and verifies trees."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from target.decoder import Decoder, layers_of, tapping
+from target.families import check_supported
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name == "auto":
+        return accelerator
+    if str(name).split(":")[0] not in ("cpu", accelerator.type):
+        raise ValueError(f"device {name} is not available: use auto or {accelerator.type}")
+    return torch.device(name)
+
+
+class Target:
+    """Decodes one sequence at a time: `prefill`, then `verify` and `commit` in turns. `.model` is left untouched."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, compile: bool = False) -> None:
+        self.name = model.name_or_path
+        check_supported(self.name, model.config)
+        self.model = model.eval().requires_grad_(False)
+        self.tokenizer = tokenizer
+        self.compile = compile
+        self.config = model.config.get_text_config()
+        self.body = getattr(model.base_model, "language_model", model.base_model)  # past a multimodal wrapper
+        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.device, self.dtype = self.head.weight.device, self.head.weight.dtype
+        self.softcap: float | None = getattr(model.config, "final_logit_softcapping", None)
+        self.max_length: int = self.config.max_position_embeddings
+        stop = model.generation_config.eos_token_id
+        self.stop_ids: list[int] = [stop] if isinstance(stop, int) else list(stop or [])
+        self.sequence = 0  # counts prefills, so that a loop can tell when another has taken over the cache
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_dir: str | Path,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        compile: bool = False,
+    ) -> "Target":
+        """Load from a folder or the hub. `auto` is the accelerator if there is one, in bf16 on CUDA and else fp32."""
+        device = pick_device(device)
+        if dtype == "auto":
+            dtype = "bfloat16" if device.type == "cuda" else "float32"
+        if dtype not in (*DTYPES, *DTYPES.values()):
+            raise ValueError(f"unknown dtype {dtype}: use auto, {', '.join(DTYPES)}")
+        name = str(Path(name_or_dir).resolve() if Path(name_or_dir).is_dir() else name_or_dir)
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"cannot load target {name}: give a model's folder or hub name ({cause})") from error
+        check_supported(name, config)  # before the weights are downloaded
+        try:
+            model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        except SafetensorError as error:
+            raise ValueError(f"the weights of target {name} are damaged ({error}): download them again") from error
+        if report["missing_keys"]:  # transformers would leave them random
+            raise ValueError(f"target {name} lacks {min(report['missing_keys'])}: use a whole language model")
+        files = ("tokenizer_config.json", "tokenizer.json")
+        has_tokenizer = any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if has_tokenizer else None
+        return cls(model.to(device), tokenizer, compile)  # type: ignore[arg-type]
+
+    def cap(self, logits: Tensor) -> Tensor:
+        """What the model does to its head's output."""
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    @torch.no_grad()
+    def hidden_states(
+        self, input_ids: Tensor, layer_ids: Sequence[int], lengths: Tensor | Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """For a packed row [1, T]: the tapped layers' outputs [1, T, K*H] and the final-normed states [1, T, H].
+
+        Documents run apart, because recurrent layers would carry their state across any mask.
+        """
+        documents = input_ids[0].split([input_ids.shape[1]] if lengths is None else [int(n) for n in lengths])
+        waiting = sorted(range(len(documents)), key=lambda i: -len(documents[i]))
+        similar = 0.75 if self.device.type == "cuda" else 1.0  # a GPU would rather pad than launch more passes
+        tapped, last = {}, {}
+        while waiting:
+            group = [i for i in waiting if len(documents[i]) >= similar * len(documents[waiting[0]])]
+            waiting = waiting[len(group) :]
+            padded = pad_sequence([documents[i] for i in group], batch_first=True)  # on the right: no mask is needed
+            with tapping(self.body, layer_ids) as taps:
+                hidden = self.body(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
+            for row, i in enumerate(group):
+                tapped[i] = torch.cat([tap[row, : len(documents[i])] for tap in taps], dim=-1)
+                last[i] = hidden[row, : len(documents[i])]
+        order = range(len(documents))
+        return torch.cat([tapped[i] for i in order])[None], torch.cat([last[i] for i in order])[None]
+
+    @torch.inference_mode()
+    def prefill(self, prompt_ids: Sequence[int], layer_ids: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Start a sequence. Returns the next token's logits [1, V] and the tapped states [T, K*H]."""
+        self.sequence += 1
+        self._length, self._layer_ids = len(prompt_ids), tuple(layer_ids)
+        self._reserve(self._length)
+        tapped = []
+        for hidden in self._decoder.prefill(torch.tensor(prompt_ids, device=self.device)):
+            tapped.append(self._tapped(hidden))
+        return self.cap(self._decoder.head(hidden[-1:])), torch.cat(tapped)
+
+    @torch.inference_mode()
+    def verify(self, tokens: Tensor, positions: Tensor, ancestors: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass over a tree of N nodes, root first. Returns logits [N, V] and the tapped states [N, K*H].
+
+        `ancestors` [N, N] is true where node j is node i or an ancestor of it; parents come before children.
+        """
+        nodes = len(tokens)
+        self._size = self.padded_size(nodes)
+        self._reserve(self._length + self._size)
+        if self.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+            extra = self._size - nodes  # padding nodes are roots that nobody sees
+            tokens, positions = F.pad(tokens, (0, extra)), F.pad(positions, (0, extra), value=self._length)
+            ancestors = torch.block_diag(ancestors, torch.eye(extra, dtype=torch.bool, device=ancestors.device))
+        span = self._decoder.capacity if self.compile else self._length + nodes
+        inputs = [tensor.to(self.device, non_blocking=True) for tensor in (tokens, positions, ancestors)]
+        logits, tapped = self._run_tree(*inputs, span)
+        return logits[:nodes], tapped[:nodes]
+
+    @torch.inference_mode()
+    def commit(self, path: Sequence[int]) -> None:
+        """Keep these nodes of the last tree, from the root down, and drop the rest."""
+        self._length += len(path)
+        if self.compile:
+            path = [*path, *path[-1:] * (self._size - len(path))]  # the repeats land past the end, where none reads
+        elif len(path) == self._size:
+            return self._decoder.commit()
+        self._run_commit(torch.tensor(path).to(self.device, non_blocking=True))
+
+    def padded_size(self, nodes: int) -> int:
+        """Compiled passes come in a few sizes: the root alone, or with 16, 32, 64, ... more nodes."""
+        return 1 + max(16, 1 << (nodes - 2).bit_length()) if self.compile and nodes > 1 else nodes
+
+    def compiled(self, function: Callable) -> Callable:
+        """With `compile`, the function as one graph per shape, which a GPU replays as a CUDA graph."""
+        if not self.compile:
+            return function
+        graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+        return torch._dynamo.config.patch(recompile_limit=64)(graph)  # tree sizes times cache capacities
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        decoder = Decoder(self.body, self.head, pack=not self.compile)
+        self._outputs: dict[int, Tensor] = {}
+        for i, layer in enumerate(layers_of(decoder.body)):
+            layer.register_forward_hook(lambda _, __, output, i=i: self._tap(i, output))
+        self._run_tree, self._run_commit = self.compiled(self._tree_pass), self.compiled(decoder.commit)
+        return decoder
+
+    def _reserve(self, length: int) -> None:
+        self._decoder.reserve(max(1024, 1 << (length - 1).bit_length()))  # doubling keeps shapes few
+
+    def _tree_pass(self, tokens: Tensor, positions: Tensor, ancestors: Tensor, span: int) -> tuple[Tensor, Tensor]:
+        hidden = self._decoder(tokens[None], positions[None], ancestors, slice(1), span)[0]
+        return self.cap(self._decoder.head(hidden)), self._tapped(hidden)
+
+    def _tap(self, layer: int, output: Tensor) -> None:
+        if layer in self._layer_ids:
+            self._outputs[layer] = output[0]
+
+    def _tapped(self, hidden: Tensor) -> Tensor:
+        return torch.cat([hidden[:, :0], *(self._outputs.pop(i) for i in self._layer_ids)], dim=-1)
