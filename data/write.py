@@ -107,6 +107,14 @@ def write_conversations(
         written.append(conversation)
 
 
+def write_filler(folder: Path, length: int) -> str:
+    """Two conversations whose answers fill rows of this length, for a trial run. Returns their file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [{"prompt": f"Count from {n}.", "completion": " ".join(map(str, range(n, n + length)))} for n in (1, 2)]
+    (folder / "filler.json").write_text(json.dumps(rows))
+    return str(folder / "filler.json")
+
+
 def _is_open(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] in ("user", "tool")
 

@@ -16,9 +16,8 @@ class TreePass:
         self.ancestors = ancestors  # [N, N], true where column j is node i or an ancestor of it
         self.rows = rows  # the B rows of the cache
         self.span = span  # how much of the cache is read
-        self.entries = positions[:, :1] + torch.arange(
-            len(ancestors), device=positions.device
-        )  # where nodes are cached
+        batch, nodes = (torch.arange(size, device=positions.device) for size in positions.shape)
+        self.each_row, self.entries = batch[:, None], positions[:, :1] + nodes  # where the nodes are cached
         self.masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
@@ -50,7 +49,7 @@ class AttentionCache(nn.Module):
     def attend(self, query: Tensor, key_value: Tensor, tree: TreePass, scale: float, window: int | None) -> Tensor:
         """Cache the nodes' keys and values, then attend: [B, heads, N, size] -> [B, N, heads, size]."""
         cached = self.entries[tree.rows]
-        cached.scatter_(2, tree.entries[:, None, :, None].expand_as(key_value), key_value)
+        cached.transpose(1, 2).index_put_((tree.each_row, tree.entries), key_value.transpose(1, 2))
         keys, values = cached[:, :, : tree.span].chunk(2, dim=1)
         # Query heads that share a key head are stacked as extra queries, so that the cache is read once, uncopied.
         stacked = query.reshape(*keys.shape[:2], -1, query.shape[-1])

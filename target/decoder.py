@@ -15,9 +15,14 @@ from target.fast import FUSABLE, FusedLayer, PackedLinear, can_pack, pack_linear
 PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
 
 
-def twin(module: Any) -> Any:
+def capacity_for(length: int) -> int:
+    """Caches grow by doubling, which keeps the shapes few."""
+    return max(1024, 1 << (length - 1).bit_length())
+
+
+def twin(module: Any, sharing: Sequence[object] = ()) -> Any:
     """A copy that shares the module's tensors, and whose layers can be swapped without touching the original."""
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+    return copy.deepcopy(module, {id(kept): kept for kept in (*module.parameters(), *module.buffers(), *sharing)})
 
 
 def layers_of(body: Any) -> Any:

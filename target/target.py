@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
-from target.decoder import Decoder, layers_of, tapping
+from target.decoder import Decoder, capacity_for, layers_of, tapping
 from target.families import check_supported
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -45,6 +45,7 @@ class Target:
         self.max_length: int = self.config.max_position_embeddings
         stop = model.generation_config.eos_token_id
         self.stop_ids: list[int] = [stop] if isinstance(stop, int) else list(stop or [])
+        self.costs: dict[int, float] = {}  # seconds a pass by number of nodes, once the automatic budget has measured
         self.sequence = 0  # counts prefills, so that a loop can tell when another has taken over the cache
 
     @classmethod
@@ -112,7 +113,7 @@ class Target:
         """Start a sequence. Returns the next token's logits [1, V] and the tapped states [T, K*H]."""
         self.sequence += 1
         self._length, self._layer_ids = len(prompt_ids), tuple(layer_ids)
-        self._reserve(self._length)
+        self._decoder.reserve(capacity_for(self._length))
         tapped = []
         for hidden in self._decoder.prefill(torch.tensor(prompt_ids, device=self.device)):
             tapped.append(self._tapped(hidden))
@@ -126,7 +127,7 @@ class Target:
         """
         nodes = len(tokens)
         self._size = self.padded_size(nodes)
-        self._reserve(self._length + self._size)
+        self._decoder.reserve(capacity_for(self._length + self._size))
         if self.compile:
             torch.compiler.cudagraph_mark_step_begin()
             extra = self._size - nodes  # padding nodes are roots that nobody sees
@@ -158,6 +159,11 @@ class Target:
         graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
         return torch._dynamo.config.patch(recompile_limit=64)(graph)  # tree sizes times cache capacities
 
+    @property
+    def decoding_head(self) -> Callable[[Tensor], Tensor]:
+        """The head, packed where that is faster."""
+        return self._decoder.head
+
     @cached_property
     def _decoder(self) -> Decoder:
         decoder = Decoder(self.body, self.head, pack=not self.compile)
@@ -166,9 +172,6 @@ class Target:
             layer.register_forward_hook(lambda _, __, output, i=i: self._tap(i, output))
         self._run_tree, self._run_commit = self.compiled(self._tree_pass), self.compiled(decoder.commit)
         return decoder
-
-    def _reserve(self, length: int) -> None:
-        self._decoder.reserve(max(1024, 1 << (length - 1).bit_length()))  # doubling keeps shapes few
 
     def _tree_pass(self, tokens: Tensor, positions: Tensor, ancestors: Tensor, span: int) -> tuple[Tensor, Tensor]:
         hidden = self._decoder(tokens[None], positions[None], ancestors, slice(1), span)[0]

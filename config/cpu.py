@@ -1,0 +1,13 @@
+target = "HuggingFaceTB/SmolLM2-135M-Instruct"
+max_new_tokens = 160
+write_batch_size = 128
+layers = 2
+intermediate_size = 1024
+block_size = 8
+selector_rank = 32
+selector_top_k = 64
+shortlist = 4096
+row_length = 1024
+rows_per_step = 1
+optimizer = "muon"
+learning_rate = 2e-3

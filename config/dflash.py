@@ -1,0 +1,22 @@
+# The DFlash paper's recipe for Qwen3-8B:  torchrun --nproc_per_node=8 train.py config/dflash.py --data=chats.jsonl
+# The paper trains on 800,000 conversations.
+
+target = "Qwen/Qwen3-8B"
+target_layer_ids = [1, 9, 17, 25, 33]
+
+regenerate = True  # the drafter learns the target's own answers
+conversations = 50_000  # with no data
+max_new_tokens = 2048
+write_batch_size = 64
+
+layers = 5
+block_size = 16
+
+max_anchors = 512
+gamma = 7.0
+
+row_length = 3072
+rows_per_step = 32
+chunk_anchors = 256  # an 8B target leaves room for large chunks
+learning_rate = 6e-4
+epochs = 6.0

@@ -1,0 +1,14 @@
+# Fit a published drafter to your own fine-tune of its target:
+#   torchrun --nproc_per_node=8 train.py config/finetune.py --target=my/model --data=chats.jsonl
+# The evaluation at step 0 is the score to beat. Until it is beaten, out_dir holds the drafter that you began with.
+
+target = "Qwen/Qwen3.6-27B"
+init_from = "z-lab/Qwen3.6-27B-DFlash"
+
+block_size = 16
+learning_rate = 1e-4
+epochs = 2.0
+
+row_length = 4096
+chunk_anchors = 48
+eval_interval = 50

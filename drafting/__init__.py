@@ -1,0 +1,1 @@
+"""Around the drafter of model.py: its config file, and its cached pass for decoding."""

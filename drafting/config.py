@@ -1,0 +1,188 @@
+"""The drafter's shape: derived from a target, and stored as the config.json that z-lab, vLLM and SGLang read."""
+
+from dataclasses import MISSING, asdict, dataclass, fields, replace
+from typing import Any
+
+from target import Target
+
+FORMAT = 1
+SLIDING, FULL = "sliding_attention", "full_attention"
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    # what must match the target
+    hidden_size: int
+    vocab_size: int
+    num_target_layers: int
+    target_layer_ids: list[int]  # id i is the output of the target's layer i
+    mask_token_id: int
+    # the drafter's own
+    block_size: int  # the anchor and block_size - 1 slots
+    layer_types: list[str]
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    intermediate_size: int
+    sliding_window: int | None = None
+    is_causal: bool | None = None  # inside a block; by default, sliding layers are and full layers are not
+    rope_theta: float = 10000.0
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 32768
+    # for Gemma-like targets
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+    # DFlash 2, which a selector_rank above 0 turns on
+    selector_rank: int = 0
+    selector_top_k: int = 16
+    conv_kernel_size: int = 2
+    conv_group_size: int = 16
+    # ours, which other readers ignore
+    shortlist: int = 0  # draft from this many first token ids and the tokens of the text; 0 for all
+    target: str | None = None  # the model that it was trained for
+
+    def __post_init__(self) -> None:
+        taps, last = self.target_layer_ids, self.num_target_layers - 2  # the last layer's output is already normed
+        rules = {
+            "block_size must be 2 or more": self.block_size >= 2,
+            f"target_layer_ids must ascend within 0 to {last}": taps and taps == sorted({*taps} & {*range(last + 1)}),
+            f"mask_token_id must be below {self.vocab_size}": 0 <= self.mask_token_id < self.vocab_size,
+            f"there must be layers, each {SLIDING} or {FULL}": self.layer_types
+            and {*self.layer_types} <= {SLIDING, FULL},
+            "sliding layers need a sliding_window": SLIDING not in self.layer_types or (self.sliding_window or 0) > 0,
+            "num_key_value_heads must divide num_attention_heads": 0
+            < self.num_key_value_heads
+            <= self.num_attention_heads
+            and self.num_attention_heads % self.num_key_value_heads == 0,
+            "conv_group_size must divide hidden_size": not self.selector_rank
+            or self.hidden_size % self.conv_group_size == 0,
+            "selector_top_k must not exceed the shortlist": not 0 < self.shortlist < self.selector_top_k,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(f"bad drafter config: {rule}")
+
+    @classmethod
+    def for_target(cls, target: Target, **choices: Any) -> "DrafterConfig":
+        """Sizes that suit the target, for all that `choices` leaves out or gives as None."""
+        text = target.config
+        head_dim = min(128, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+        heads = choices.get("num_attention_heads") or min(32, text.hidden_size // head_dim)
+        rope = getattr(text, "rope_parameters", None) or {}
+        derived = dict(
+            _borrowed(target, taps=5),
+            block_size=16,
+            layer_types=[FULL] * 5,
+            num_attention_heads=heads,
+            num_key_value_heads=max(n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0),
+            head_dim=head_dim,
+            intermediate_size=getattr(text, "intermediate_size", None) or 3 * text.hidden_size,
+            rope_theta=rope.get("rope_theta", 1e6),
+        )
+        config = cls(**derived | {key: value for key, value in choices.items() if value is not None})
+        if config.mask_token_id in _reserved_tokens(target):
+            raise ValueError(f"mask_token_id {config.mask_token_id} is a padding or stop token: leave it as None")
+        return config
+
+    def retargeted(self, target: Target) -> "DrafterConfig":
+        """For fine-tuning on another target of the same width. Keeps the taps and the mask token where they fit."""
+        borrowed = _borrowed(target, taps=len(self.target_layer_ids)) | {"hidden_size": self.hidden_size}
+        if borrowed["num_target_layers"] == self.num_target_layers:
+            del borrowed["target_layer_ids"]
+        if borrowed["vocab_size"] == self.vocab_size and self.mask_token_id not in _reserved_tokens(target):
+            del borrowed["mask_token_id"]
+        return replace(self, **borrowed)
+
+    def check_fits(self, target: Target) -> None:
+        needed = (self.hidden_size, self.num_target_layers, self.vocab_size)
+        given = (target.config.hidden_size, target.config.num_hidden_layers, target.config.vocab_size)
+        if needed != given:
+            raise ValueError(
+                f"the drafter is for another target, of width, depth and vocabulary {needed}, but {target.name} has "
+                f"{given}: use {self.target or 'the target that it was trained for'}, or train a drafter for this one"
+            )
+
+    def describe(self, parameters: int) -> str:
+        sliding = self.layer_types.count(SLIDING)
+        return (
+            f"The drafter has {parameters / 1e6:,.1f}M parameters: {len(self.layer_types)} layers ({sliding} sliding), "
+            f"width {self.hidden_size}, MLP {self.intermediate_size}, {self.num_attention_heads} heads and "
+            f"{self.num_key_value_heads} key heads of {self.head_dim}, block {self.block_size}, "
+            f"target layers {self.target_layer_ids}, mask token {self.mask_token_id}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        flat = asdict(self)
+        dflash2, scales = ({key: flat.pop(key) for key in keys} for keys in (DFLASH2_KEYS, SCALE_KEYS))
+        nested = {key: flat.pop(key) for key in ("target_layer_ids", "mask_token_id")} | {"block_size": self.block_size}
+        nested |= {key: value for key, value in scales.items() if value not in (None, 1.0)}
+        ours = {"format": FORMAT, "target": flat.pop("target"), "shortlist": flat.pop("shortlist")}
+        return {
+            "architectures": ["DFlash2DraftModel" if self.selector_rank else "DFlashDraftModel"],
+            "model_type": "qwen3",  # the drafter's own kind of layer, whatever the target's family
+            **{key: value for key, value in flat.items() if value is not None},
+            "num_hidden_layers": len(self.layer_types),
+            "use_sliding_window": SLIDING in self.layer_types,  # without it, Qwen3Config drops the window
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "tie_word_embeddings": False,
+            "dflash_config": nested | (dflash2 if self.selector_rank else {}),
+            "nanodflash": ours,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DrafterConfig":
+        rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
+        flat = {**stored, **rope, **stored.get("dflash_config", {}), **stored.get("nanodflash", {})}
+        flat = {key: value for key, value in flat.items() if value is not None}
+        if flat.get("format", FORMAT) > FORMAT:
+            raise ValueError("it was saved by a newer nanodflash, so upgrade")
+        if flat.get("rope_type", "default") != "default" or flat.get("hidden_act", "silu") != "silu":
+            raise ValueError("only plain RoPE and SiLU are supported")
+        layers = flat.get("num_hidden_layers", 0)
+        flat.setdefault("layer_types", [FULL] * layers)
+        flat.setdefault("head_dim", 128)  # as in Qwen3Config
+        flat.setdefault("target_layer_ids", spread_layers(flat.get("num_target_layers", 0), layers))
+        if missing := [field.name for field in fields(cls) if field.default is MISSING and field.name not in flat]:
+            raise ValueError(f"its config.json lacks {', '.join(missing)}")
+        return cls(**{field.name: flat[field.name] for field in fields(cls) if field.name in flat})
+
+
+def spread_layers(depth: int, taps: int) -> list[int]:
+    """Evenly from layer 1 to layer depth - 3, as in the paper. A very shallow target gives what it has."""
+    if depth < taps + 3:
+        return list(range(depth - 1))[:taps]
+    return [depth // 2] if taps == 1 else [round(1 + i * (depth - 4) / (taps - 1)) for i in range(taps)]
+
+
+def _borrowed(target: Target, taps: int) -> dict[str, Any]:
+    return dict(
+        target=target.name,
+        hidden_size=target.config.hidden_size,
+        vocab_size=target.config.vocab_size,
+        num_target_layers=target.config.num_hidden_layers,
+        target_layer_ids=spread_layers(target.config.num_hidden_layers, taps),
+        mask_token_id=_spare_token(target),
+        max_position_embeddings=target.max_length,
+        input_embedding_scale=float(getattr(target.embedding, "embed_scale", 1.0)),
+        final_logit_softcapping=target.softcap,
+    )
+
+
+def _reserved_tokens(target: Target) -> set[int | None]:
+    sources = (target.tokenizer, target.config, target.model.generation_config)
+    return {*target.stop_ids, *(getattr(source, "pad_token_id", None) for source in sources)}
+
+
+def _spare_token(target: Target) -> int:
+    """A mask token: an embedding row past the tokenizer's end, else an unused special token, else a rare one."""
+    size, reserved, tokenizer = target.config.vocab_size, _reserved_tokens(target), target.tokenizer
+    candidates = list(range(size - 1, -1, -1))
+    if tokenizer is not None:
+        used = f"{tokenizer.chat_template} {tokenizer.special_tokens_map}"
+        unused = [token for name, token in tokenizer.get_added_vocab().items() if name not in used]
+        candidates = [len(tokenizer), *sorted(unused, reverse=True), *candidates]
+    return next(token for token in candidates if token < size and token not in reserved)

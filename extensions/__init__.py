@@ -1,0 +1,1 @@
+"""What goes beyond the DFlash and DDTree papers. None of it changes the text."""

@@ -1,0 +1,81 @@
+"""DFlash 2's two parts. Both let a slot depend on the one before it, which a plain block cannot."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class BlockConv(nn.Module):
+    """Causal convolutions along the block, before and after a sublayer. Both start as the identity."""
+
+    def __init__(self, width: int, taps: int, group_size: int) -> None:
+        super().__init__()
+        self.taps, self.group_size = taps, group_size
+        self.base_kernel = nn.Parameter(torch.zeros(2, taps, width))  # before and after; tap 0 is the slot itself
+        self.kernel_projection = nn.Linear(width, 2 * taps * width // group_size, bias=False)
+        nn.init.ones_(self.base_kernel[:, 0])
+        nn.init.zeros_(self.kernel_projection.weight)
+
+    def forward(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        dynamic = self.kernel_projection(x).unflatten(-1, (2, self.taps, -1, 1))  # [A, B, 2, taps, groups, 1]
+        before, after = zip(self.base_kernel.unflatten(-1, (-1, self.group_size)), dynamic.unbind(2), strict=True)
+        return self._convolve(sublayer(self._convolve(x, *before)), *after)
+
+    def _convolve(self, x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
+        """Blocks are the batch of x [A, B, H], so none reaches into the next."""
+        kernels = (base + dynamic).flatten(-2).unbind(2)
+        output = kernels[0] * x
+        for tap in range(1, self.taps):
+            output = torch.addcmul(output, kernels[tap], F.pad(x, (0, 0, tap, 0))[:, :-tap])
+        return output
+
+
+class Selector(nn.Module):
+    """Among a slot's best tokens, b after a scores logit(b) + <predecessor[a] * W hidden, successor[b]>."""
+
+    def __init__(self, width: int, vocab_size: int, rank: int, top_k: int) -> None:
+        super().__init__()
+        self.top_k = min(top_k, vocab_size)
+        self.predecessor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
+        self.successor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
+        self.hidden_projection = nn.Linear(width, rank, bias=False)
+
+    def loss(
+        self, hidden: Tensor, log_q: Tensor, previous: Tensor, labels: Tensor, vocabulary: Tensor | None
+    ) -> Tensor:
+        """Each slot's cross-entropy among its candidates, given the true previous token.
+
+        `vocabulary` names the token of each column of log_q, if those are not all tokens.
+        """
+        columns = log_q.detach().topk(self.top_k).indices
+        found = (columns == labels[..., None]).any(-1)
+        columns[..., -1] = torch.where(found, columns[..., -1], labels)  # a missing label replaces the worst
+        successors = F.embedding(columns if vocabulary is None else vocabulary[columns], self.successor_codebook)
+        query = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
+        scores = log_q.gather(-1, columns) + (successors @ query[..., None])[..., 0]
+        return -(scores.log_softmax(-1) * (columns == labels[..., None])).sum(-1)
+
+    def codebooks(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host, where the tree is grown."""
+        return self.predecessor_codebook.float().numpy(force=True), self.successor_codebook.float().numpy(force=True)
+
+
+def rescore(
+    tokens: np.ndarray, log_q: np.ndarray, query: np.ndarray, successors: np.ndarray
+) -> list[tuple[int, float]]:
+    """A slot's candidates given their parent, best first.
+
+    They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
+    """
+    scores = log_q + successors[tokens] @ query
+    scores += _log_sum(log_q) - _log_sum(scores)
+    order = np.argsort(-scores)
+    return list(zip(tokens[order].tolist(), scores[order].tolist(), strict=True))
+
+
+def _log_sum(scores: np.ndarray) -> float:
+    best = scores.max()
+    return best + np.log(np.exp(scores - best).sum())
