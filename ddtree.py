@@ -191,16 +191,22 @@ METHODS = {
 }
 
 
+def needs_drafter(method: str) -> bool:
+    if method not in METHODS:
+        raise ValueError(f"unknown method {method}: use one of {', '.join(METHODS)}")
+    return method not in ("plain", "lookup")
+
+
 class Proposer:
+    """Follows one text: `start`, then `propose` a tree and `accept` what the target kept of it, in turns."""
+
     def __init__(
-        self, target: Target, drafter: Drafter | None, method: str, budget: int | str, block_size: int | None
+        self, target: Target, drafter: Drafter | None, method: str, budget: int | str, block_size: int | None = None
     ) -> None:
-        if method not in METHODS:
-            raise ValueError(f"unknown method {method}: use one of {', '.join(METHODS)}")
         self.target, self.method, self.budget = target, method, budget
         self.drafter: CachedDrafter | None = None
         self.layer_ids: list[int] = []
-        if method not in ("plain", "lookup"):
+        if needs_drafter(method):
             if drafter is None:
                 raise ValueError(f"method {method} needs a drafter: give one, or use lookup or plain")
             drafter.config.check_fits(target)
@@ -251,7 +257,7 @@ class Proposer:
             self.auto.record(len(tokens) - 1)
 
     def _costs(self) -> dict[int, float]:
-        """What a pass costs on this machine, measured once for each target. A pass that is not committed is harmless."""
+        """What a pass costs here, measured once for each target. An uncommitted pass leaves no trace."""
 
         def run_pass(size: int) -> None:
             tree = Tree([Node(token=0, depth=0, parent=0)] * size)

@@ -115,6 +115,11 @@ def check_settings() -> None:
         raise ValueError(f"sliding_layers is {sliding_layers}: give at most layers, which is {layers}")
 
 
+def load_target(ranks: Ranks) -> Target:
+    quick_bf16 = ranks.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # three times as fast as fp32
+    return Target.from_pretrained(target, ranks.device, "bfloat16" if dtype == "auto" and quick_bf16 else dtype)
+
+
 def build_drafter(model: Target) -> Drafter:
     torch.manual_seed(seed)
     if init_from not in ("scratch", "resume"):
@@ -140,7 +145,11 @@ def build_optimizers(drafter: Drafter, ranks: Ranks) -> list[torch.optim.Optimiz
     matrices = [module.weight for module in drafter.modules() if isinstance(module, torch.nn.Linear)]
     others = [parameter for parameter in drafter.parameters() if parameter not in set(matrices)]
     adamw = dict(lr=learning_rate, betas=(0.9, 0.95), fused=True)  # fused needs no temporary copies
-    kind, settings = (Muon, dict(lr=learning_rate)) if optimizer == "muon" else (torch.optim.AdamW, adamw)
+    kind, settings = (
+        (Muon, dict(lr=learning_rate, dtype=drafter.target.dtype))
+        if optimizer == "muon"
+        else (torch.optim.AdamW, adamw)
+    )
     return [
         ranks.shard(kind, matrices, **settings, weight_decay=weight_decay),
         ranks.shard(torch.optim.AdamW, others, **adamw, weight_decay=0.0),
@@ -314,7 +323,7 @@ def main() -> None:
     must_write = data is None or needs_answers(data) or regenerate
 
     ranks = Ranks(device)
-    model = Target.from_pretrained(target, ranks.device, dtype)
+    model = load_target(ranks)
     if model.tokenizer is None:
         raise ValueError(f"{target} has no tokenizer to read conversations with: add its files to that folder")
     if not (progress or prepare_only or show_mask):

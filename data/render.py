@@ -23,6 +23,15 @@ def encode_prompt(tokenizer: Any, messages: list[Message], tools: Any = None, th
     return _encode(tokenizer, _render(tokenizer, messages, tools, thinking, prompt=True))
 
 
+def encode_opening(tokenizer: Any, conversation: Conversation, thinking: bool = False) -> list[int]:
+    """The prompt for a conversation's first answer. Plain text is all prompt."""
+    if "text" in conversation:
+        return tokenizer.encode(conversation["text"], verbose=False)
+    messages = conversation["messages"]
+    first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), len(messages))
+    return encode_prompt(tokenizer, messages[: first_user + 1], conversation.get("tools"), thinking)
+
+
 def encode_documents(
     tokenizer: Any, conversation: Conversation, stop_ids: Collection[int], *, max_length: int = sys.maxsize
 ) -> list[Document]:

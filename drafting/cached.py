@@ -64,7 +64,7 @@ class CachedDrafter:
             partial(F.linear, weight=target.head.weight[: self.shortlist]) if self.shortlist else target.decoding_head
         )
         if can_pack(drafter.norm.weight) and can_pack(target.head.weight) and not self.static:
-            self.model = twin(drafter, sharing=[target])
+            self.model = twin(drafter, sharing=[target, vars(drafter).get("_cached")])
             pack_linears(self.model)
             if self.shortlist:
                 self.head = PackedLinear(target.head.weight[: self.shortlist])
@@ -72,12 +72,11 @@ class CachedDrafter:
 
     @classmethod
     def of(cls, drafter: Drafter) -> "CachedDrafter":
-        """Compiled graphs are kept from text to text. Packed weights are not: training may have changed them."""
-        if not drafter.target.compile:
-            return cls(drafter)
-        if "_compiled" not in vars(drafter):
-            vars(drafter)["_compiled"] = cls(drafter)
-        return vars(drafter)["_compiled"]
+        """Packed weights and compiled graphs are kept from text to text, for as long as the weights stay the same."""
+        weights = [(weight.data_ptr(), weight._version) for weight in drafter.parameters()]
+        if drafter.training or vars(drafter).get("_weights") != weights:
+            vars(drafter).update(_cached=cls(drafter), _weights=None if drafter.training else weights)
+        return vars(drafter)["_cached"]
 
     @torch.inference_mode()
     def start(self, tokens: Sequence[int], tapped: Tensor) -> None:

@@ -1,37 +1,43 @@
 """Tau without running the target every round.
 
 The text does not depend on the drafter, and a round only ever follows the text. So once an answer and its hidden
-states are recorded, the real decode loop can run against the recording, and gives the rounds that decoding would.
+states are recorded, the real trees can be walked along the recording, which gives the rounds that decoding would.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from ddtree import generate
+from ddtree import Proposer
 from model import Drafter
 from target import Target
 from target.batch import Batch
 
 
 class Recording:
-    """Stands in for the target on one prompt and its answer."""
+    """A prompt, the target's answer of at most `limit` tokens, and the hidden states that this drafter reads."""
 
-    def __init__(self, target: Target, prompt: list[int], answer: list[int], layer_ids: Sequence[int]) -> None:
-        self.prompt, self.answer = prompt, answer
+    def __init__(self, drafter: Drafter, prompt: list[int], answer: list[int], limit: int) -> None:
+        self.prompt, self.answer, self.limit = prompt, answer, limit
         self.tokens = torch.tensor(prompt + answer)
-        self.tapped = target.hidden_states(self.tokens[None], layer_ids)[0][0]
-        self.name, self.config, self.stop_ids = target.name, target.config, target.stop_ids
-        self.max_length, self.sequence = target.max_length, 0
+        self.tapped = drafter.target.hidden_states(self.tokens[None], drafter.config.target_layer_ids)[0][0]
 
-    def rounds(self, drafter: Drafter | None, method: str, tree_budget: int, **options: Any) -> list[list[int]]:
-        stand_in = cast(Target, self)
-        return list(
-            generate(stand_in, drafter, self.prompt, len(self.answer), 0.0, tree_budget, method=method, **options)
-        )
+    def rounds(self, drafter: Drafter, method: str, tree_budget: int) -> list[int]:
+        """How many tokens each pass of `generate` would yield."""
+        proposer, start = Proposer(drafter.target, drafter, method, tree_budget), len(self.prompt)
+        rounds, written = [1], 1
+        proposer.start(self.prompt + self.answer[:1], self.tapped[:start])
+        ahead = self.answer + [-1] * self.limit
+        while written < len(self.answer):
+            tree = proposer.propose(ahead[written - 1], max_depth=self.limit - written - 1)
+            # The pick at a node is known if the node lies on the text, and the walk reaches no other.
+            gained = len(tree.walk([ahead[written + depth] for depth in (0, *tree.depths)]))
+            tokens = self.answer[written : written + gained]
+            proposer.accept(tokens, self.tapped[start + written - 1 :][:gained])
+            rounds.append(len(tokens))
+            written += gained
+        return rounds
 
     @torch.no_grad()
     def streaks(self, drafter: Drafter, best: int = 8) -> list[int]:
@@ -45,19 +51,6 @@ class Recording:
                 hits = (logits.topk(min(best, logits.shape[-1])).indices.cpu() == labels[..., None]).any(-1)
                 streaks += (1 + hits.cumprod(1).sum(1)).tolist()
         return streaks
-
-    def prefill(self, prompt_ids: Sequence[int], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return self._logits(torch.tensor([len(prompt_ids) - 1])), self.tapped[: len(prompt_ids)]
-
-    def verify(self, tokens: Tensor, positions: Tensor, ancestors: Tensor) -> tuple[Tensor, Tensor]:
-        """Right for the nodes on the text. The walk never reaches the others."""
-        return self._logits(positions), self.tapped[positions]
-
-    def commit(self, path: Sequence[int]) -> None:
-        pass
-
-    def _logits(self, positions: Tensor) -> Tensor:
-        return F.one_hot(self.tokens[positions + 1]).to(torch.uint8)
 
 
 def write_answers(
@@ -73,9 +66,3 @@ def write_answers(
         while len(batch):
             answers.update(batch.step())
     return [answers[i] for i in range(len(prompts))]
-
-
-def tau(rounds: Iterable[list[int]]) -> float:
-    """Tokens a target pass. The pass over the prompt counts, and gains one."""
-    lengths = [len(tokens) for tokens in rounds]
-    return sum(lengths) / len(lengths)

@@ -1,6 +1,6 @@
 """Muon (Keller Jordan, 2024): momentum, with each matrix's update made orthogonal.
 
-PyTorch's own works in bf16, which most CPUs emulate at a crawl.
+PyTorch's own always works in bf16, which many CPUs emulate at a crawl.
 """
 
 from collections.abc import Iterable
@@ -11,8 +11,9 @@ from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.9) -> None:
-        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum))
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=0.9))
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -20,7 +21,7 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 average = self.state[weight].setdefault("average", torch.zeros_like(weight))
                 average.lerp_(weight.grad, 1 - group["momentum"])
-                update = _orthogonalise(weight.grad.lerp(average, group["momentum"]))
+                update = _orthogonalise(weight.grad.lerp(average, group["momentum"]).to(self.dtype))
                 size = 0.2 * max(weight.shape) ** 0.5  # that of an AdamW update, so that one learning rate serves both
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * size)
 
@@ -29,7 +30,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     """Newton-Schulz steps, which push every singular value towards 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T).T
-    x = (matrix / (matrix.norm() + 1e-7)).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
+    x = matrix / (matrix.norm() + 1e-7)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
