@@ -1,0 +1,44 @@
+# Each target builds as much of .venv as it needs, at the tested versions. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+RUNTIME := torch==2.13.0 transformers==5.27.1 numpy==2.4.6 tqdm==4.70.2
+
+.PHONY: sample demo test lint
+
+# Decode with the bundled drafter.
+sample: .venv/.runtime
+	$(BIN)/python sample.py
+
+# Train a drafter on this machine, decode with it and measure it. A second call carries on where the first stopped.
+demo: .venv/.runtime
+	$(BIN)/python train.py config/cpu.py --out_dir=out-demo \
+		$(if $(wildcard out-demo/state/progress.json),--init_from=resume,--overwrite=True)
+	$(BIN)/python sample.py --out_dir=out-demo --prompt="Write a Python function that reverses a string."
+	$(BIN)/python bench.py --out_dir=out-demo
+
+test: .venv/.test
+	$(BIN)/python -m pytest -rs
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy .
+
+.venv/.runtime: Makefile
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11")'
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv .venv
+	@echo "Installing PyTorch and transformers into .venv, which can take a few minutes"
+	$(INSTALL) $(RUNTIME)
+	@touch $@
+
+# dflash and trl are oracles: the tests read the one's model and the other's chat templates, and need nothing they pin.
+.venv/.test: .venv/.runtime
+	$(INSTALL) $(RUNTIME) pytest==9.2.0 datasets==5.2.0 matplotlib==3.11.2
+	$(INSTALL) --only-binary=:all: $(RUNTIME) MNN==3.6.1 onnx==1.24.0 || echo "No MNN wheel: its tests will be skipped"
+	$(INSTALL) --no-deps dflash==0.1.0 trl==1.20.0
+	@touch $@
+
+.venv/.lint: .venv/.runtime
+	$(INSTALL) ruff==0.17.8 mypy==2.5.0
+	@touch $@
