@@ -53,7 +53,7 @@ def read_prompt() -> str:
     text = prompt
     if text is None:
         try:
-            with open(prompt_file or sys.stdin.fileno(), encoding="utf-8-sig") as file:
+            with open(prompt_file or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(prompt_file)) as file:
                 text = "" if file.isatty() else file.read()
         except UnicodeError as error:
             raise ValueError(f"{prompt_file or 'standard input'} is not UTF-8 ({error}): save it as UTF-8") from None

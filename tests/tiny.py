@@ -4,6 +4,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from drafting.config import FULL, SLIDING, DrafterConfig
+from model import Drafter
+
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|spare|>"]
 VOCAB = len(SPECIAL) + 256
 CHATML = (
@@ -77,3 +80,34 @@ def greedy(target, prompt, max_new_tokens):
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False, pad_token_id=0
     )
     return output[0, len(prompt) :].tolist()
+
+
+def random_drafter(target, seed=0, **choices):
+    """Two layers, one of them sliding, with no weight left at a value that would hide a fault."""
+    torch.manual_seed(seed)
+    shape = dict(block_size=5, layer_types=[SLIDING, FULL], sliding_window=7, num_attention_heads=4, head_dim=8)
+    drafter = Drafter(DrafterConfig.for_target(target, **shape | dict(num_key_value_heads=2) | choices), target)
+    with torch.no_grad():
+        for parameter in drafter.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return drafter.to(target.device).eval()
+
+
+def random_ids(length, seed=0):
+    return torch.randint(len(SPECIAL), VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def overfit(drafter, prompt, answer, steps=150):
+    """Train on this one text until the drafter knows it."""
+    ids = torch.tensor([prompt + answer], device=drafter.target.device)
+    states = drafter.target.hidden_states(ids, drafter.config.target_layer_ids)
+    optimizer = torch.optim.Adam(drafter.train().parameters(), 1e-2)
+    for _ in range(steps):
+        drafter(*states, ids, torch.arange(ids.shape[1])[None] >= len(prompt))[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return drafter.eval()
+
+
+def text(rounds):
+    return [token for tokens in rounds for token in tokens]

@@ -1,0 +1,73 @@
+import math
+import random
+
+import pytest
+import torch
+
+from drafting.scores import acceptance_by_depth, loops, paired_difference, tau
+from extensions.budget import AutoBudget
+from extensions.lookup import MEMORY, ORDERS, Lookup
+from extensions.muon import Muon
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lookup_finds_what_a_scan_of_the_text_finds(seed):
+    dice = random.Random(seed)
+    tokens, path = dice.choices(range(3), k=200), dice.choices(range(3), k=seed)
+    lookup = Lookup(tokens[:50])
+    lookup.extend(tokens[50:])
+    evidence = lookup.evidence(path)
+    for i, order in enumerate(ORDERS):
+        tail = (tokens + path)[-order:]
+        followers = [tokens[at] for at in range(order, 200) if tokens[at - order : at] == tail][-MEMORY:]
+        for token in range(3):
+            assert evidence[token][i] == pytest.approx(followers.count(token) / (len(followers) + 1))
+
+
+def test_a_long_repeat_beats_the_drafter_and_the_children_stay_a_distribution():
+    lookup, drafted = Lookup([*range(30), *range(12)]), [(50, math.log(0.5)), (51, math.log(0.3))]
+    children = lookup.blend((), drafted)
+    assert [token for token, _ in children] == [12, 50, 51] and sum(math.exp(score) for _, score in children) <= 1
+    assert lookup.blend(tuple(range(12, 25)), [])[0][0] == 25  # past any block
+    assert lookup.blend((99,), drafted) == drafted
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_budget_has_the_most_expected_tokens_a_second(seed):
+    dice = random.Random(seed)
+    chances = sorted((dice.random() ** 4 for _ in range(40)), reverse=True)
+    costs = dict(zip((0, 3, 7, 16, 32), sorted(1 + 4 * dice.random() ** 2 for _ in range(5)), strict=True))
+    best = max(costs, key=lambda size: (1 + sum(chances[:size])) / (0.2 + costs[size]))
+    assert AutoBudget(costs).take(enumerate(chances), draft_time=0.2) == list(range(best))
+
+
+@pytest.mark.parametrize("chance", [0.001, 0.9])
+def test_a_useless_drafter_costs_little_however_sure_it_is(chance):
+    budget, spent = AutoBudget({0: 1.0, 8: 1.3}), 0.0
+    for _ in range(1000):
+        drafts = budget.drafter_pays()
+        nodes = budget.take(enumerate([chance] * 8), 0.2) if drafts else budget.take(iter(()), None)
+        budget.record(0)
+        spent += 0.2 * drafts + budget.costs[len(nodes)]
+    assert spent < 1000 / 0.95
+
+
+def test_muon_agrees_with_pytorchs():
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(12, 8)) for _ in range(2))
+    reference = torch.optim.Muon([theirs], 0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    optimizer = Muon([ours], 0.1, 0.1, torch.float32)
+    for _ in range(3):
+        ours.grad = torch.randn(12, 8)
+        theirs.grad = ours.grad.clone()
+        optimizer.step(), reference.step()
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=0)
+
+
+def test_scores():
+    assert tau([[1, 3], [1, 2, 3]]) == 2 and acceptance_by_depth([[1, 3, 1], [1, 2, 3]]) == [0.75, 0.5]
+    assert loops([1, 2, 3] * 20) and not loops(list(range(60)))
+    first = [[1 + i % 5] * 10 for i in range(30)]  # prompts differ far more than the drafters do
+    second = [[*rounds[:-1], rounds[-1] + 1 + i % 2] for i, rounds in enumerate(first)]
+    difference, low, high = paired_difference(first, second)
+    assert difference == pytest.approx(0.15) and 0.12 < low < 0.15 < high < 0.18

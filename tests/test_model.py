@@ -1,0 +1,239 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from tiny import VOCAB, random_drafter, random_ids, save_target
+
+from ddtree import build_tree
+from drafting.cached import CachedDrafter
+from drafting.config import FULL, SLIDING, DrafterConfig
+from model import Drafter, Recipe, block_mask, cross_entropy, dpace_weights, draw_anchors, gamma_weights
+from target import Target
+
+PARITY = Path(__file__).parents[2] / "shared" / "parity"
+KINDS = {"dflash": {}, "causal": dict(is_causal=True), "dflash2": dict(selector_rank=4, selector_top_k=6)}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return Target.from_pretrained(save_target(tmp_path_factory.mktemp("target"), "qwen3"), "cpu")
+
+
+def row(drafter, length=30, lengths=None):
+    ids = torch.tensor([random_ids(length)])
+    return *drafter.target.hidden_states(ids, drafter.config.target_layer_ids, lengths), ids
+
+
+@pytest.mark.skipif(not PARITY.exists(), reason="the reference values are not beside this checkout")
+def test_logits_losses_and_trees_equal_those_of_outside_implementations():
+    target = Target.from_pretrained(PARITY / "target", "cpu")
+    drafter = Drafter.from_pretrained(PARITY / "drafter", target)
+    given, expected = load_file(PARITY / "expected.safetensors"), json.loads((PARITY / "expected.json").read_text())
+    ids, anchors = given["input_ids"], given["anchors"]
+    tapped, _ = target.hidden_states(ids[None], drafter.config.target_layer_ids)
+    logits = drafter.block_logits(tapped, ids[None], anchors).detach()
+    torch.testing.assert_close(logits, given["draft_logits"], atol=1e-4, rtol=1e-4)
+
+    places = anchors[:, None] + torch.arange(1, 6)
+    valid, labels, log_q = (places < len(ids)) & (places >= 3), ids[places % len(ids)], logits.log_softmax(-1)
+    assert cross_entropy(log_q, labels, gamma_weights(valid, 10)) == pytest.approx(expected["ce_loss_gamma_10"], 1e-4)
+    weights = dpace_weights(log_q, labels, valid)
+    assert cross_entropy(log_q, labels, weights) * weights.sum() == pytest.approx(expected["dpace_loss_sum"], 1e-4)
+    for budget, nodes in expected["trees"].items():
+        assert vars(build_tree(given["draft_logits"][3] * 6, int(budget))) == nodes
+
+
+def zlab_class(kind):
+    dflash = pytest.importorskip("dflash.model")
+    return dflash.DFlash2DraftModel if kind == "dflash2" else dflash.DFlashDraftModel
+
+
+def assert_agrees(ours, theirs, anchor=19):
+    target, config = ours.target, ours.config
+    tapped, _, ids = row(ours)
+    states = target.model(ids, output_hidden_states=True).hidden_states
+    context = torch.cat([states[i + 1] for i in config.target_layer_ids], -1)[:, :anchor]
+    block = torch.tensor([[ids[0, anchor]] + [config.mask_token_id] * (config.block_size - 1)])
+    embedded = F.embedding(block, target.embedding.weight) * config.input_embedding_scale
+    positions = torch.arange(anchor + config.block_size)[None]
+    hidden = theirs(position_ids=positions, noise_embedding=embedded, target_hidden=context)[:, 1:]
+    logits = ours.block_logits(tapped, ids, torch.tensor([anchor]))
+    torch.testing.assert_close(logits, theirs.compute_logits(hidden, target.head), atol=1e-4, rtol=1e-4)
+    if config.selector_rank:
+        cached, path = CachedDrafter(ours), ()
+        cached.start(ids[0, : anchor + 1].tolist(), tapped[0, :anchor])
+        children = cached.propose(int(ids[0, anchor]), config.block_size, 1, conditioned=True)
+        while children(path):
+            path += (children(path)[0][0],)
+        assert list(path) == theirs.propose(hidden, ids[:, anchor], target.head, 0.0)[0][0].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_zlab_loads_ours_and_we_load_theirs(target, kind, tmp_path):
+    ours = random_drafter(target, **KINDS[kind])
+    ours.save_pretrained(tmp_path / "ours")
+    theirs, report = zlab_class(kind).from_pretrained(tmp_path / "ours", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert_agrees(ours, theirs)
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert_agrees(Drafter.from_pretrained(tmp_path / "theirs", target), theirs)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5"])  # scales and soft-capping; partial RoPE
+def test_zlab_agrees_on_targets_with_quirks(family, tmp_path):
+    ours = random_drafter(Target.from_pretrained(save_target(tmp_path / "target", family), "cpu"))
+    ours.save_pretrained(tmp_path / "ours")
+    assert_agrees(ours, zlab_class("dflash").from_pretrained(tmp_path / "ours"))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 3])
+def test_the_mask_follows_its_rule(causal, window):
+    anchors, starts = [0, 4, 5, 9], [0, 0, 5, 5]
+    mask = block_mask(
+        torch.arange(12), torch.tensor(anchors)[:, None] + torch.arange(4), torch.tensor(starts), causal, window
+    )
+    slots = [(block, anchor + k) for block, anchor in enumerate(anchors) for k in range(4)]
+    for query, (block, i) in enumerate(slots):
+        for key, (owner, j) in enumerate([(None, j) for j in range(12)] + slots):
+            sees = starts[block] <= j < anchors[block] if owner is None else owner == block and (not causal or j <= i)
+            assert mask[query, key] == (sees and (window is None or abs(i - j) < window))
+    assert mask.any(1).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_logits_equal_decoding_logits(target, kind):
+    drafter = random_drafter(target, **KINDS[kind])
+    tapped, _, ids = row(drafter, 40)
+    anchors, cached = [10, 11, 15, 16, 30], CachedDrafter(drafter)
+    cached.start(ids[0, :11].tolist(), tapped[0, :10])
+    for anchor, after, logits in zip(anchors, anchors[1:], drafter.block_logits(tapped, ids, anchors), strict=False):
+        children = cached.propose(int(ids[0, anchor]), 5, VOCAB, conditioned=False)
+        decoded = torch.tensor([[log_q for _, log_q in sorted(children((0,) * slot))] for slot in range(4)])
+        torch.testing.assert_close(decoded, logits.log_softmax(-1), atol=1e-4, rtol=1e-4)
+        cached.extend(ids[0, anchor + 1 : after + 1].tolist(), tapped[0, anchor:after])
+    assert len(cached.rings[0].positions) == 7  # the sliding layer holds its window and no more
+
+
+def test_a_shortlist_holds_the_common_tokens_and_those_of_the_text(target):
+    drafter = random_drafter(target, shortlist=20)
+    tapped, _, ids = row(drafter, 12)
+    cached, allowed = CachedDrafter(drafter), sorted({*range(20), *ids[0].tolist()})
+    cached.start(ids[0].tolist(), tapped[0, :11])
+    log_q, best = drafter.block_logits(tapped, ids, [11])[0, 0, allowed].log_softmax(-1).topk(20)
+    tokens, scores = zip(*cached.propose(int(ids[0, 11]), 5, 20, conditioned=False)(()), strict=True)
+    assert list(tokens) == [allowed[i] for i in best] and list(scores) == pytest.approx(log_q.tolist(), abs=1e-4)
+
+
+def test_a_block_sees_nothing_from_its_anchor_on_nor_of_other_documents(target):
+    drafter = random_drafter(target, **KINDS["dflash2"])
+    tapped, _, ids = row(drafter, 30, [12, 18])
+    packed = drafter.block_logits(tapped, ids, [5, 12, 20, 21], torch.tensor([12, 18]))
+    blinded = tapped[:, 12:].clone()
+    blinded[:, 8:] = 1e3
+    torch.testing.assert_close(packed[2], drafter.block_logits(blinded, ids[:, 12:], [8])[0], atol=1e-4, rtol=1e-4)
+    assert packed.isfinite().all()  # the second block has no context at all
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3_text", "gpt2"])
+def test_the_loss_follows_its_formula_with_the_targets_own_logits_as_teacher(family, tmp_path):
+    target = Target.from_pretrained(save_target(tmp_path, family), "cpu")
+    drafter, lengths, anchors = random_drafter(target), torch.tensor([12, 18]), torch.arange(3, 29)
+    tapped, last, ids = row(drafter, 30, lengths)
+    loss_mask = (torch.arange(30) % 7 != 0)[None]
+    recipe = Recipe(gamma=3.0, kl_weight=0.2, cap_weight=0.3)
+    optimizer = torch.optim.Adam(drafter.parameters(), 1e-2)
+    for _ in range(15):  # so that some slots are right and CAP has work
+        optimizer.zero_grad()
+        drafter(tapped, last, ids, loss_mask, lengths)[0].backward()
+        optimizer.step()
+
+    teacher = torch.cat([target.model(document).logits[0] for document in ids.split([12, 18], dim=1)])
+    logits, terms = drafter.block_logits(tapped, ids, anchors, lengths).detach(), []
+    for anchor, block in zip(anchors.tolist(), logits, strict=True):
+        for k, z in enumerate(block, start=1):
+            if anchor + k < (12 if anchor < 12 else 30) and loss_mask[0, anchor + k]:
+                p, q, sharp = teacher[anchor + k - 1].softmax(-1), z.softmax(-1), (z / 0.5).softmax(-1)
+                ce, kl, cap = -q[p.argmax()].log(), (p * (p / q).log()).sum(), torch.special.entr(sharp).sum()
+                terms.append([torch.e ** (-(k - 1) / 3), ce, kl, cap, q.argmax() == p.argmax()])
+    w, ce, kl, cap, right = torch.tensor(terms).T
+    expected = (0.8 * ce + 0.2 * kl) @ w / w.sum() + 0.3 * (cap * right) @ w / (right @ w)
+    loss, _ = drafter(tapped, last, ids, loss_mask, lengths, anchors=anchors, recipe=recipe)
+    assert 0 < right.sum() < len(right) and loss.item() == pytest.approx(expected.item(), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "gaussian"])
+def test_noise_reaches_the_context_alone_and_only_in_training(target, kind):
+    drafter, recipe = random_drafter(target), Recipe(kl_weight=0.5, noise=5.0, noise_kind=kind)
+    tapped, last, ids = row(drafter)
+    originals = tapped.clone(), last.clone()
+
+    def loss(recipe):
+        return drafter(tapped, last, ids, torch.ones_like(ids), recipe=recipe)[0].item()
+
+    clean = loss(replace(recipe, noise=0.0))
+    assert loss(recipe) == clean
+    drafter.train()
+    assert loss(recipe) != clean and torch.equal(tapped, originals[0]) and torch.equal(last, originals[1])
+    torch.nn.init.zeros_(drafter.fc.weight)  # now only a noisy teacher could change the loss
+    assert loss(recipe) == loss(replace(recipe, noise=0.0))
+
+
+def test_every_tap_and_parameter_learns_and_the_target_does_not(target):
+    drafter = random_drafter(target, **KINDS["dflash2"])
+    tapped, last, ids = row(drafter)
+    drafter(tapped, last, ids, torch.ones_like(ids))[0].backward()
+    assert all(parameter.grad.abs().sum() > 0 for parameter in drafter.parameters())
+    assert (drafter.fc.weight.grad.abs().sum(0) > 0).all() and drafter.fc.in_features == 3 * 32
+    assert not {*drafter.parameters()} & {*target.model.parameters()}
+    assert all(parameter.grad is None for parameter in target.model.parameters())
+
+
+def test_anchors_lie_in_the_loss_mask_and_a_row_with_none_has_no_loss(target):
+    mask = torch.tensor([0, 1, 1, 1, 1, 1, 0, 1, 1])
+    assert draw_anchors(mask, torch.tensor([4, 5]), 99).tolist() == [1, 2, 4, 7]
+    drafter = random_drafter(target)
+    tapped, last, ids = row(drafter)
+    loss, _ = drafter(tapped, last, ids, torch.zeros_like(ids), recipe=Recipe(kl_weight=0.1, cap_weight=0.1))
+    loss.backward()
+    assert loss == 0 and all((parameter.grad == 0).all() for parameter in drafter.parameters())
+
+
+def test_fp16_survives_large_activations_and_far_positions(target):
+    drafter = random_drafter(target)
+    tapped, far = torch.full((3, 96), 3e4), torch.tensor([0, 30_001, 60_003])
+    torch.nn.init.uniform_(drafter.fc.weight, 0, 1)
+    expected = drafter.encode_context(tapped, far)[0]
+    torch.testing.assert_close(
+        drafter.half().encode_context(tapped.half(), far)[0].float(), expected, atol=0.02, rtol=0
+    )
+
+
+def test_sizes_and_mask_token_come_from_the_target(target):
+    config = DrafterConfig.for_target(target)
+    assert (config.target_layer_ids, config.mask_token_id) == ([0, 1, 2], 3)  # the special token that nothing uses
+    for bad in (dict(mask_token_id=2), dict(target_layer_ids=[1, 3]), dict(layer_types=[SLIDING, FULL])):
+        with pytest.raises(ValueError, match="mask_token_id|target_layer_ids|sliding_window"):
+            DrafterConfig.for_target(target, **bad)
+
+
+def test_bad_checkpoints_are_named(target, tmp_path):
+    random_drafter(target).save_pretrained(tmp_path / "drafter")
+    other = Target.from_pretrained(save_target(tmp_path / "other", hidden_size=48), "cpu")
+    with pytest.raises(ValueError, match="another target"):
+        Drafter.from_pretrained(tmp_path / "drafter", other)
+    with pytest.raises(ValueError, match="not a DFlash drafter"):
+        Drafter.from_pretrained(tmp_path / "other", target)
+    with pytest.raises(FileNotFoundError, match="no drafter"):
+        Drafter.from_pretrained(tmp_path / "nothing", target)
+    weights = tmp_path / "drafter" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="damaged"):
+        Drafter.from_pretrained(tmp_path / "drafter", target)
