@@ -1,5 +1,6 @@
 """The drafter's shape: derived from a target, and stored as the config.json that z-lab, vLLM and SGLang read."""
 
+import math
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
@@ -32,7 +33,7 @@ class DrafterConfig:
     rms_norm_eps: float = 1e-6
     max_position_embeddings: int = 32768
     # for Gemma-like targets
-    input_embedding_scale: float = 1.0
+    input_embedding_scale: float = 1.0  # left at 1 in a new drafter, since SGLang ignores it, and vLLM for DFlash 1
     output_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
     # DFlash 2, which a selector_rank above 0 turns on
@@ -71,13 +72,14 @@ class DrafterConfig:
         text = target.config
         head_dim = min(128, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
         heads = choices.get("num_attention_heads") or min(32, text.hidden_size // head_dim)
+        key_heads = [n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0]
         rope = getattr(text, "rope_parameters", None) or {}
-        derived = dict(
+        derived: dict[str, Any] = dict(
             _borrowed(target, taps=5),
             block_size=16,
             layer_types=[FULL] * 5,
             num_attention_heads=heads,
-            num_key_value_heads=max(n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0),
+            num_key_value_heads=max(key_heads, key=lambda n: (math.gcd(n, 8), n)),  # servers split them over GPUs
             head_dim=head_dim,
             intermediate_size=getattr(text, "intermediate_size", None) or 3 * text.hidden_size,
             rope_theta=rope.get("rope_theta", 1e6),
@@ -89,7 +91,8 @@ class DrafterConfig:
 
     def retargeted(self, target: Target) -> "DrafterConfig":
         """For fine-tuning on another target of the same width. Keeps the taps and the mask token where they fit."""
-        borrowed = _borrowed(target, taps=len(self.target_layer_ids)) | {"hidden_size": self.hidden_size}
+        borrowed = _borrowed(target, taps=len(self.target_layer_ids))
+        del borrowed["hidden_size"]
         if borrowed["num_target_layers"] == self.num_target_layers:
             del borrowed["target_layer_ids"]
         if borrowed["vocab_size"] == self.vocab_size and self.mask_token_id not in _reserved_tokens(target):
@@ -107,12 +110,13 @@ class DrafterConfig:
 
     def describe(self, parameters: int) -> str:
         sliding = self.layer_types.count(SLIDING)
+        unservable = self.selector_rank and self.selector_top_k.bit_count() != 1
         return (
             f"The drafter has {parameters / 1e6:,.1f}M parameters: {len(self.layer_types)} layers ({sliding} sliding), "
             f"width {self.hidden_size}, MLP {self.intermediate_size}, {self.num_attention_heads} heads and "
             f"{self.num_key_value_heads} key heads of {self.head_dim}, block {self.block_size}, "
             f"target layers {self.target_layer_ids}, mask token {self.mask_token_id}"
-        )
+        ) + (". To serve it with SGLang, make selector_top_k a power of two" if unservable else "")
 
     def to_json(self) -> dict[str, Any]:
         flat = asdict(self)
@@ -167,7 +171,6 @@ def _borrowed(target: Target, taps: int) -> dict[str, Any]:
         target_layer_ids=spread_layers(target.config.num_hidden_layers, taps),
         mask_token_id=_spare_token(target),
         max_position_embeddings=target.max_length,
-        input_embedding_scale=float(getattr(target.embedding, "embed_scale", 1.0)),
         final_logit_softcapping=target.softcap,
     )
 

@@ -1,0 +1,126 @@
+"""The config keys and tensors that vLLM 0.35.0 and SGLang 1.0.1 load. They were read from both engines' sources.
+
+Both parse config.json with transformers' AutoConfig. SGLang skips a tensor whose name it does not know.
+"""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import VOCAB, save_target
+from transformers import AutoConfig, Qwen3Config
+
+from drafting.config import FULL, SLIDING, DrafterConfig
+from model import Drafter, read_config
+from target import Target
+
+SHAPE = dict(
+    block_size=5, layer_types=[FULL, FULL], target_layer_ids=[0, 1, 2], mask_token_id=3, intermediate_size=40,
+    num_attention_heads=6, num_key_value_heads=2, head_dim=8,
+)  # fmt: skip
+DFLASH2 = dict(selector_rank=4, selector_top_k=8, conv_kernel_size=2, conv_group_size=16)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return Target.from_pretrained(save_target(tmp_path_factory.mktemp("target"), "qwen3_5"), "cpu")
+
+
+def save(target, folder, **choices):
+    """Save as training does, and return the config as the engines see it."""
+    drafter = Drafter(DrafterConfig.for_target(target, **SHAPE | choices), target)
+    drafter.save_pretrained(folder, torch.bfloat16)
+    assert read_config(folder) == drafter.config
+    return AutoConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("architecture, extra", [("DFlashDraftModel", {}), ("DFlash2DraftModel", DFLASH2)])
+def test_config_keys(target, tmp_path, architecture, extra):
+    config = save(target, tmp_path, **extra)
+    assert json.loads((tmp_path / "config.json").read_text()) == {
+        "architectures": [architecture],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "hidden_size": 32,
+        "vocab_size": VOCAB,
+        "num_target_layers": 4,
+        "block_size": 5,
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "full_attention"],
+        "use_sliding_window": False,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "intermediate_size": 40,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e7,
+        "max_position_embeddings": 1024,
+        # SGLang turns on the convolutions and the selector if their keys are there, whatever the architecture.
+        "dflash_config": {"target_layer_ids": [0, 1, 2], "mask_token_id": 3, "block_size": 5, **extra},
+        "nanodflash": {"format": 1, "target": target.name, "shortlist": 0},
+    }
+    assert type(config) is Qwen3Config
+    assert config.rope_parameters == {"rope_type": "default", "rope_theta": 1e7}  # the target rotates half a head
+
+
+@pytest.mark.parametrize("is_causal", [None, False, True])
+def test_the_window_and_causality_reach_the_engines(target, tmp_path, is_causal):
+    config = save(target, tmp_path, layer_types=[SLIDING, FULL], sliding_window=7, is_causal=is_causal)
+    assert (config.layer_types, config.sliding_window) == (["sliding_attention", "full_attention"], 7)
+    assert getattr(config, "is_causal", None) is is_causal  # when it is absent, both go by the layer's type
+
+
+@pytest.mark.parametrize("extra", [{}, DFLASH2], ids=["dflash", "dflash2"])
+def test_tensor_names_and_shapes(target, tmp_path, extra):
+    save(target, tmp_path, **extra)
+    expected = {"fc.weight": (32, 3 * 32), "hidden_norm.weight": (32,), "norm.weight": (32,)}
+    layer = {
+        "input_layernorm.weight": (32,),
+        "self_attn.q_proj.weight": (48, 32),
+        "self_attn.k_proj.weight": (16, 32),
+        "self_attn.v_proj.weight": (16, 32),
+        "self_attn.o_proj.weight": (32, 48),
+        "self_attn.q_norm.weight": (8,),
+        "self_attn.k_norm.weight": (8,),
+        "post_attention_layernorm.weight": (32,),
+        "mlp.gate_proj.weight": (40, 32),
+        "mlp.up_proj.weight": (40, 32),
+        "mlp.down_proj.weight": (32, 40),
+    }
+    if extra:
+        for conv in ("attention_conv", "mlp_conv"):
+            layer |= {f"{conv}.base_kernel": (2, 2, 32), f"{conv}.kernel_projection.weight": (8, 32)}
+        expected |= {
+            "candidate_selector.predecessor_codebook": (VOCAB, 4),
+            "candidate_selector.successor_codebook": (VOCAB, 4),
+            "candidate_selector.hidden_projection.weight": (4, 32),
+        }
+    expected |= {f"layers.{n}.{name}": shape for n in range(2) for name, shape in layer.items()}
+    assert {name: tensor.shape for name, tensor in load_file(tmp_path / "model.safetensors").items()} == expected
+
+
+def test_a_new_drafter_takes_raw_embeddings_and_states_its_softcap(tmp_path):
+    gemma = Target.from_pretrained(save_target(tmp_path / "target", "gemma3_text"), "cpu")
+    nested = save(gemma, tmp_path / "drafter", **DFLASH2).dflash_config
+    assert "input_embedding_scale" not in nested
+    assert nested["final_logit_softcapping"] == 5.0
+
+
+@pytest.mark.parametrize("width, gpus", [(1024, 8), (2560, 4), (3072, 8), (3584, 4), (4096, 8), (5120, 8)])
+def test_default_heads_split_over_gpus(target, monkeypatch, width, gpus):
+    wide = SimpleNamespace(hidden_size=width, head_dim=128, num_hidden_layers=36, vocab_size=VOCAB)
+    monkeypatch.setattr(target, "config", wide)
+    config = DrafterConfig.for_target(target)
+    assert config.num_attention_heads % gpus == 0
+    assert config.num_key_value_heads % gpus == 0 or gpus % config.num_key_value_heads == 0
+
+
+@pytest.mark.parametrize("top_k, warned", [(8, False), (6, True)])
+def test_training_says_when_sglang_cannot_take_the_selector(target, top_k, warned):
+    config = DrafterConfig.for_target(target, selector_rank=4, selector_top_k=top_k)
+    assert ("power of two" in config.describe(0)) == warned
