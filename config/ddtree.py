@@ -8,7 +8,7 @@ target_layer_ids = [1, 16, 31, 46, 61]  # all five: without the deepest, the dra
 conversations = 50_000
 max_new_tokens = 3072
 thinking = 0.5  # a drafter that never saw thinking cannot draft it
-write_batch_size = 32  # each conversation holds 150 MB of recurrent state and 230 MB of keys and values
+write_batch_size = 32  # each conversation holds 150 MB of recurrent state and up to 270 MB of keys and values
 
 layers = 5
 sliding_layers = 4  # so that drafting stays cheap at long contexts
@@ -25,6 +25,6 @@ noise_end = 0.01
 
 row_length = 4096
 rows_per_step = 32
-chunk_anchors = 32  # what fits beside the target; tools/dry_run.py checks other values
+chunk_anchors = 16  # what fits beside the target; tools/dry_run.py checks other values
 learning_rate = 6e-4
 epochs = 6.0

@@ -1,0 +1,76 @@
+"""Targets of the real shapes with random weights, for the tools that measure memory and time."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from target import Target
+from target.families import check_supported
+from target.target import DTYPES, pick_device
+
+# The text models of the published config.json files, so that these two need no download.
+SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen/Qwen3-8B": dict(
+        model_type="qwen3",
+        vocab_size=151936,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=36,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=40960,
+        tie_word_embeddings=False,
+        rope_parameters=dict(rope_type="default", rope_theta=1e6),
+    ),
+    "Qwen/Qwen3.6-27B": dict(
+        model_type="qwen3_5_text",
+        vocab_size=248320,
+        hidden_size=5120,
+        intermediate_size=17408,
+        num_hidden_layers=64,
+        full_attention_interval=4,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=48,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        max_position_embeddings=262144,
+        tie_word_embeddings=False,
+        rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25),
+    ),
+}
+
+
+def read_shape(name: str, layers: int | None = None) -> Any:
+    """The config of the target's text model, cut to its first `layers` if that is given."""
+    try:
+        config = AutoConfig.for_model(**SHAPES[name]) if name in SHAPES else AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        advice = f"give a folder, a hub name, {' or '.join(SHAPES)}"
+        raise ValueError(f"cannot read the config.json of target {name}: {advice}") from error
+    check_supported(name, config)
+    config = config.get_text_config()
+    config.name_or_path = name
+    if layers is not None:
+        if not 2 <= layers <= config.num_hidden_layers:
+            raise ValueError(f"target_layers is {layers}: give 2 to {config.num_hidden_layers}")
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
+    return config
+
+
+def random_target(name: str, device: str, dtype: str, layers: int | None = None, compile: bool = False) -> Target:
+    """As `Target.from_pretrained`, but reads no weights and no tokenizer."""
+    place = pick_device(device)
+    if dtype == "auto":
+        dtype = "bfloat16" if place.type == "cuda" else "float32"
+    if dtype not in DTYPES:
+        raise ValueError(f"unknown dtype {dtype}: use auto, {', '.join(DTYPES)}")
+    config = read_shape(name, layers)
+    with place:
+        return Target(AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]), compile=compile)
