@@ -109,7 +109,7 @@ def time_decoders(model: Target, drafters: dict[str, Drafter], asked: list[Promp
                 seconds[decoder].append(time.perf_counter() - start)
                 rounds[decoder].append(answer)
 
-    texts = {decoder: [sum(answer, []) for answer in rounds[decoder]] for decoder in decoders}
+    texts: dict[tuple, list] = {decoder: [sum(answer, []) for answer in rounds[decoder]] for decoder in decoders}
     speeds = {decoder: sum(map(len, texts[decoder])) / sum(seconds[decoder]) for decoder in decoders}
     plain, theirs = ("plain", None, None), ("generate", None, None)
     truth = texts[theirs if baselines and temperature == 0 else plain]  # a peer's samples have other dice

@@ -15,7 +15,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -105,7 +105,7 @@ def generate(
     prompt_ids: Sequence[int],
     max_new_tokens: int = 256,
     temperature: float = 0.0,
-    tree_budget: int | Literal["auto"] = "auto",
+    tree_budget: int | str = "auto",
     *,
     top_k: int = 0,
     top_p: float = 1.0,
@@ -234,7 +234,7 @@ class Proposer:
         drafted, draft_time = by_depth([], []), None
         if self.drafter and (self.auto is None or self.auto.drafter_pays()):
             start = time.perf_counter()
-            width = self.budget if isinstance(self.budget, int) else max(self.auto.costs)
+            width = max(self.auto.costs) if self.auto else int(self.budget)
             drafted = self.drafter.propose(anchor, self.block_size, width, conditioned=self.method != "ddtree")
             draft_time = time.perf_counter() - start
 

@@ -12,11 +12,13 @@ Shapes: T tokens in a row, C of context, A anchors, B block size, K tapped layer
 """
 
 import json
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -211,7 +213,7 @@ class Drafter(nn.Module):
         self.target = target  # not a Module, so its embedding and head never become our parameters
         self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.layers = nn.ModuleList(Layer(config, layer_type) for layer_type in config.layer_types)
+        self.layers: Any = nn.ModuleList(Layer(config, layer_type) for layer_type in config.layer_types)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.candidate_selector = None
         if config.selector_rank:
@@ -405,6 +407,9 @@ class Drafter(nn.Module):
         with TemporaryDirectory(prefix=".saving", dir=folder) as staging:
             save_file(weights, Path(staging, "model.safetensors"), {"format": "pt"})
             Path(staging, "config.json").write_text(json.dumps(stored, indent=2) + "\n")
+            shutil.copymode(
+                Path(staging, "config.json"), Path(staging, "model.safetensors")
+            )  # or servers cannot read it
             for name in ("model.safetensors", "config.json"):
                 Path(staging, name).replace(Path(folder, name))
 

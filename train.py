@@ -28,6 +28,7 @@ from drafting.config import FULL, SLIDING, DrafterConfig
 from extensions.muon import Muon
 from model import Drafter, Recipe, draw_anchors, read_config
 from target import Target
+from target.fast import cpu_has_bf16
 from training.evaluate import Evaluator
 from training.log import Log, say
 from training.ranks import Ranks
@@ -116,7 +117,7 @@ def check_settings() -> None:
 
 
 def load_target(ranks: Ranks) -> Target:
-    quick_bf16 = ranks.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # three times as fast as fp32
+    quick_bf16 = ranks.device.type == "cpu" and cpu_has_bf16()  # three times as fast as fp32
     return Target.from_pretrained(target, ranks.device, "bfloat16" if dtype == "auto" and quick_bf16 else dtype)
 
 

@@ -63,7 +63,7 @@ class CachedDrafter:
         self.head = (
             partial(F.linear, weight=target.head.weight[: self.shortlist]) if self.shortlist else target.decoding_head
         )
-        if can_pack(drafter.norm.weight) and can_pack(target.head.weight) and not self.static:
+        if can_pack(target.head.weight) and drafter.norm.weight.dtype == target.dtype and not self.static:
             self.model = twin(drafter, sharing=[target, vars(drafter).get("_cached")])
             pack_linears(self.model)
             if self.shortlist:
@@ -80,7 +80,8 @@ class CachedDrafter:
 
     @torch.inference_mode()
     def start(self, tokens: Sequence[int], tapped: Tensor) -> None:
-        self.length, self.waiting = 0, []  # tokens in the cache, and states that the next draft will add to it
+        self.length = 0  # of the context in the cache
+        self.waiting: list[Tensor] = []  # states that the next draft will add to it
         self.rare: set[int] = set()  # tokens of the text that lie outside the shortlist
         for ring in self.rings:
             ring.positions.fill_(-1)

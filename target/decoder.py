@@ -60,7 +60,7 @@ class Decoder(nn.Module):
                 attention.tree_cache = AttentionCache(rows, heads, attention.head_dim, like=head.weight)
                 self.caches.append(attention.tree_cache)
         if pack and can_pack(head.weight):
-            if config.model_type in FUSABLE and config.hidden_act == "silu":
+            if config.model_type in FUSABLE and config.hidden_act == "silu" and head.weight.dtype == torch.float32:
                 self.body.layers = nn.ModuleList(FusedLayer(layer, config) for layer in layers)
             pack_linears(self.body)
             self.head = PackedLinear(head.weight, head.bias)

@@ -1,4 +1,4 @@
-"""The fast path for fp32 on x86 CPUs, where PyTorch's default product makes 16 rows cost five times one row."""
+"""The fast path on x86 CPUs, where PyTorch's default product makes 16 rows cost five times one row."""
 
 import platform
 from typing import Any
@@ -13,9 +13,14 @@ from target.attention import TreePass
 FUSABLE = ("llama", "mistral", "qwen2", "qwen3")  # the families whose layers FusedLayer restates
 
 
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def can_pack(weight: Tensor) -> bool:
     x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
-    return x86 and weight.device.type == "cpu" and weight.dtype == torch.float32
+    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
+    return x86 and weight.device.type == "cpu" and native
 
 
 class PackedLinear(nn.Module):

@@ -70,15 +70,16 @@ class Target:
             raise ValueError(f"cannot load target {name}: give a model's folder or hub name ({cause})") from error
         check_supported(name, config)  # before the weights are downloaded
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
         except SafetensorError as error:
             raise ValueError(f"the weights of target {name} are damaged ({error}): download them again") from error
+        model, report = loaded
         if report["missing_keys"]:  # transformers would leave them random
             raise ValueError(f"target {name} lacks {min(report['missing_keys'])}: use a whole language model")
         files = ("tokenizer_config.json", "tokenizer.json")
         has_tokenizer = any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if has_tokenizer else None
-        return cls(model.to(device), tokenizer, compile)  # type: ignore[arg-type]
+        return cls(model.to(device), tokenizer, compile)
 
     def cap(self, logits: Tensor) -> Tensor:
         """What the model does to its head's output."""
@@ -143,7 +144,7 @@ class Target:
         """Keep these nodes of the last tree, from the root down, and drop the rest."""
         self._length += len(path)
         if self.compile:
-            path = [*path, *path[-1:] * (self._size - len(path))]  # the repeats land past the end, where none reads
+            path = [*path, *[path[-1]] * (self._size - len(path))]  # the repeats land past the end, where none reads
         elif len(path) == self._size:
             return self._decoder.commit()
         self._run_commit(torch.tensor(path).to(self.device, non_blocking=True))

@@ -49,7 +49,8 @@ class Log:
 
     def evaluation(self, scores: dict[str, float]) -> None:
         at = self.progress
-        record = {"step": at.step, "epoch": at.epoch, "seconds": round(at.seconds, 1)} | scores | self._means()
+        record: dict[str, Any] = {"step": at.step, "epoch": at.epoch, "seconds": round(at.seconds, 1)}
+        record |= scores | self._means()
         at.log.append(record)
         self.sums.clear()
         self.seconds = at.seconds

@@ -84,7 +84,7 @@ def save_state(out_dir: Path, model: nn.Module, optimizers: Sequence[Any], progr
     progress.folder = ranks.gather(f"step{progress.step}-{uuid.uuid4().hex[:8]}")[0]
     path = root / progress.folder / f"rank{ranks.rank}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, parameter, state in _share(model, optimizers):
         tensors |= {f"{name}/{key}": value for key, value in {"weight": parameter.data, **state}.items()}
     try:
