@@ -169,8 +169,10 @@ def time_zlab(theirs: Any, model: Target, prompt: list[int]) -> float:
             raise StopIteration  # their loop counts tokens, and cannot be asked for a number of rounds
 
     ids = torch.tensor([prompt], device=model.device)
+    model.head.requires_grad_(True)  # as transformers loads it: PyTorch sends a slice through a frozen head slowly
     with model.model.register_forward_pre_hook(note), suppress(StopIteration):
         dflash_generate(theirs, model.model, ids, room(theirs.block_size), None)
+    model.head.requires_grad_(False)
     return 1000 * median(end - start for start, end in pairwise(starts[1 + WARM_UP :]))
 
 

@@ -83,7 +83,7 @@ def plain_accumulate(theirs: Any, rows: list[tuple[Row, int]], done: float) -> d
             positions = torch.cat([context, blocks.flatten()])[None]  # RoPE sees only their differences
             embedded = model.embedding(tokens.view(1, -1)).float()
             hidden = theirs(positions, noise_embedding=embedded, target_hidden=tapped)
-            logits = theirs.compute_logits(hidden.view(*blocks.shape, -1)[:, 1:], model.head)
+            logits = theirs.compute_logits(hidden.view(*blocks.shape, -1)[:, 1:].contiguous(), model.head)
         teacher = model.cap(model.head(last[0]))[blocks[:, :-1].clamp(max=len(context) - 1)]
         weights = gamma_weights(blocks[:, 1:] < ends[:, None], train.gamma)
         plain_loss(logits.flatten(0, 1).float(), teacher.flatten(0, 1), weights.flatten()).backward()
