@@ -86,6 +86,7 @@ def main() -> None:
     ids = encode_prompt(model.tokenizer, [{"role": "user", "content": text}], thinking=thinking)
     options: dict[str, Any] = dict(top_k=top_k, top_p=top_p, seed=seed, method=method, block_size=block_size)
     rounds = generate(model, guesser, ids, max_new_tokens, temperature, tree_budget, **options)
+    list(generate(model, guesser, ids[-8:], 3, 0.0, tree_budget, **options))  # set-up that is done once is not timed
 
     tokens, passes, start = 0, 0, time.perf_counter()
     for piece, gained in pieces(rounds, model.tokenizer, model.stop_ids):

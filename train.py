@@ -8,6 +8,8 @@
 The best drafter so far is always in out_dir, ready for sample.py, vLLM and SGLang.
 """
 
+import gc
+import importlib.util
 import math
 import shutil
 import signal
@@ -16,6 +18,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,24 +99,24 @@ wandb_project: str | None = None  # also log there; needs the wandb extra
 
 
 def check_settings() -> None:
-    values = configurator.settings(globals())
-    positive = """conversations max_new_tokens write_batch_size layers max_anchors gamma cap_temperature row_length
-        rows_per_step chunk_anchors learning_rate grad_clip epochs max_minutes eval_interval eval_prompts eval_tokens
-        intermediate_size selector_top_k"""
-    for name, value in values.items():
-        if isinstance(value, int | float) and name != "seed":
-            if value < 0 or (value == 0 and name in positive.split()):
-                raise ValueError(
-                    f"{name} is {value}: give {'more than 0' if name in positive.split() else '0 or more'}"
-                )
-            if value > 1 and name in ("thinking", "kl_weight", "warmup"):
-                raise ValueError(f"{name} is {value}: it is a share, so give at most 1")
+    positive = """conversations max_new_tokens write_batch_size layers intermediate_size selector_top_k max_anchors
+        gamma cap_temperature row_length rows_per_step chunk_anchors learning_rate grad_clip epochs max_minutes
+        eval_interval eval_prompts eval_tokens"""
     choices = dict(optimizer="adamw muon", noise_kind="uniform gaussian", dtype="auto float32 bfloat16")
-    for name, allowed in choices.items():
-        if values[name] not in allowed.split():
-            raise ValueError(f"{name} is {values[name]}: use one of {allowed.replace(' ', ', ')}")
-    if sliding_layers > layers:
-        raise ValueError(f"sliding_layers is {sliding_layers}: give at most layers, which is {layers}")
+    for name, value in configurator.settings(globals()).items():
+        if name in choices and value not in choices[name].split():
+            raise ValueError(f"{name} is {value}: use one of {choices[name].replace(' ', ', ')}")
+        if name == "seed" or not isinstance(value, int | float):
+            continue
+        if name in positive.split() and value <= 0:
+            raise ValueError(f"{name} is {value}: give more than 0")
+        most = dict(thinking=1, kl_weight=1, warmup=1, sliding_layers=layers).get(name, math.inf)
+        if not 0 <= value <= most:
+            raise ValueError(
+                f"{name} is {value}: give 0 or more" + (f", and at most {most}" if most < math.inf else "")
+            )
+    if wandb_project and not importlib.util.find_spec("wandb"):
+        raise ValueError("wandb_project is set, but wandb is not installed: pip install wandb")
 
 
 def load_target(ranks: Ranks) -> Target:
@@ -121,9 +124,11 @@ def load_target(ranks: Ranks) -> Target:
     return Target.from_pretrained(target, ranks.device, "bfloat16" if dtype == "auto" and quick_bf16 else dtype)
 
 
-def build_drafter(model: Target) -> Drafter:
+def build_drafter(model: Target, resumed: Progress | None = None) -> Drafter:
     torch.manual_seed(seed)
-    if init_from not in ("scratch", "resume"):
+    if resumed:  # its weights come with the optimiser's state
+        return Drafter(DrafterConfig.from_json(resumed.config), model).to(model.device)
+    if init_from != "scratch":
         config = read_config(init_from).retargeted(model)
         config = replace(config, block_size=block_size or config.block_size, shortlist=shortlist or config.shortlist)
         return Drafter.from_pretrained(init_from, model, config, torch.float32).train()
@@ -145,15 +150,11 @@ def build_drafter(model: Target) -> Drafter:
 def build_optimizers(drafter: Drafter, ranks: Ranks) -> list[torch.optim.Optimizer]:
     matrices = [module.weight for module in drafter.modules() if isinstance(module, torch.nn.Linear)]
     others = [parameter for parameter in drafter.parameters() if parameter not in set(matrices)]
-    adamw = dict(lr=learning_rate, betas=(0.9, 0.95), fused=True)  # fused needs no temporary copies
-    kind, settings = (
-        (Muon, dict(lr=learning_rate, dtype=drafter.target.dtype))
-        if optimizer == "muon"
-        else (torch.optim.AdamW, adamw)
-    )
+    adamw = partial(ranks.shard, torch.optim.AdamW, betas=(0.9, 0.95), fused=True)  # fused makes no temporary copies
+    muon = partial(ranks.shard, Muon, dtype=drafter.target.dtype)
     return [
-        ranks.shard(kind, matrices, **settings, weight_decay=weight_decay),
-        ranks.shard(torch.optim.AdamW, others, **adamw, weight_decay=0.0),
+        (muon if optimizer == "muon" else adamw)(matrices, lr=learning_rate, weight_decay=weight_decay),
+        adamw(others, lr=learning_rate, weight_decay=0.0),
     ]
 
 
@@ -215,7 +216,7 @@ def step(drafter: Drafter, optimizers: list, ranks: Ranks, stream: Stream, progr
     finite = update(drafter, optimizers, ranks, float(sums["weight"]), (before + share_done(progress, stream)) / 2)
     progress.seconds += ranks.gather(time.perf_counter() - start)[0]
     progress.skipped = 0 if finite else progress.skipped + 1
-    if progress.skipped >= 3 or not (finite or progress.step > 1):
+    if progress.skipped >= 3:
         cause = "the target's hidden states are not: check its weights, or use --dtype=float32"
         cause = cause if sums["bad_rows"] else "the drafter overflows: lower learning_rate or the noise"
         raise ValueError(f"the loss is not finite at step {progress.step}, because {cause}. No such step was applied")
@@ -257,7 +258,7 @@ def fit(drafter: Drafter, corpus: Corpus, ranks: Ranks, out: Path, progress: Pro
     log.close()
 
 
-def rehearse(model: Target, ranks: Ranks, folder: Path, rows_expected: float | None) -> None:
+def rehearse(model: Target, ranks: Ranks, folder: Path) -> None:
     """Two steps on full rows, an evaluation and a save, so that what will fail does so before the data is ready."""
     drafter = build_drafter(model)
     say(drafter.config.describe(sum(parameter.numel() for parameter in drafter.parameters())))
@@ -274,10 +275,13 @@ def rehearse(model: Target, ranks: Ranks, folder: Path, rows_expected: float | N
     if ranks.rank == 0:
         drafter.save_pretrained(folder, torch.bfloat16)
         shutil.rmtree(folder)
-    rows = max_iters * rows_per_step if max_iters is not None else rows_expected
-    total = 60 * max_minutes if max_minutes else None if rows is None else rows * seconds
-    length = "" if total is None else f", and training will take up to {timedelta(seconds=round(total))} (h:mm:ss)"
-    say(f"A trial step, evaluation and save went well. A step takes about {seconds * rows_per_step:.1f} s{length}")
+    say(f"A trial step, evaluation and save went well. A step takes about {seconds * rows_per_step:.1f} s")
+    if max_minutes or max_iters is not None or data is None:  # else the length is known once the data is tokenised
+        rows = epochs * conversations * min(1, (max_new_tokens + 100) / row_length)  # if no answer ends early
+        total = (
+            60 * max_minutes if max_minutes else seconds * (rows if max_iters is None else max_iters * rows_per_step)
+        )
+        say(f"Training will take up to {timedelta(seconds=round(total))} (h:mm:ss), once the data is ready")
 
 
 def write(model: Target, ranks: Ranks, folder: Path) -> str:
@@ -311,15 +315,14 @@ def tokenized(model: Target, ranks: Ranks, source: str, folder: Path) -> Corpus:
 
 def main() -> None:
     out, progress = Path(out_dir), None
+    trains = not (prepare_only or show_mask)
     if init_from == "resume":  # with the run's own settings, but for those that are given again
         progress = read_progress(out)
         configurator.configure(globals(), sys.argv[1:], progress.settings)
-    elif not (overwrite or prepare_only or show_mask) and any(
-        (out / name).exists() for name in ("state", "config.json")
-    ):
+    elif trains and not overwrite and ((out / "config.json").exists() or (out / "state/progress.json").exists()):
         raise ValueError(f"{out} holds a run: add --init_from=resume, another --out_dir, or --overwrite=True")
     elif init_from != "scratch":
-        read_config(init_from)
+        read_config(init_from)  # fails now, not after the target has loaded
     check_settings()
     must_write = data is None or needs_answers(data) or regenerate
 
@@ -327,20 +330,17 @@ def main() -> None:
     model = load_target(ranks)
     if model.tokenizer is None:
         raise ValueError(f"{target} has no tokenizer to read conversations with: add its files to that folder")
-    if not (progress or prepare_only or show_mask):
-        rows_expected = None if data else epochs * conversations * (max_new_tokens + 100) / row_length
-        rehearse(model, ranks, out / ".trial", rows_expected)
+    if trains and not progress:
+        rehearse(model, ranks, out / ".trial")
+        gc.collect()
     corpus = tokenized(model, ranks, write(model, ranks, out / "conversations") if must_write else str(data), out)
+    say(corpus.report)
     if show_mask and ranks.rank == 0:
         show_masks(corpus, model.tokenizer)
-    if not (prepare_only or show_mask):
-        if progress and progress.data != corpus.fingerprint:
-            raise ValueError(f"the data has changed since {out} began: restore it, or use --init_from={out} elsewhere")
-        drafter = (
-            Drafter(DrafterConfig.from_json(progress.config), model).to(model.device)
-            if progress
-            else build_drafter(model)
-        )
+    if progress and progress.data != corpus.fingerprint:
+        raise ValueError(f"the data has changed since {out} began: restore it, or use --init_from={out} elsewhere")
+    if trains:
+        drafter = build_drafter(model, progress)
         progress = progress or Progress({}, drafter.config.to_json(), corpus.fingerprint)
         progress.settings = configurator.settings(globals())
         fit(drafter, corpus, ranks, out, progress)

@@ -3,6 +3,7 @@
 
 target = "Qwen/Qwen3.6-27B"
 target_layer_ids = [1, 16, 31, 46, 61]  # all five: without the deepest, the drafter cannot see what comes next
+mask_token_id = 248070  # as in z-lab's drafter
 
 # with no data, the target writes its own
 conversations = 50_000

@@ -9,7 +9,6 @@ import bisect
 import hashlib
 import itertools
 import json
-import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -59,7 +58,6 @@ def tokenize(data: str, tokenizer: Any, stop_ids: Collection[int], folder: Path,
         finally:
             for draft in drafts.values():
                 draft.unlink(missing_ok=True)
-    print(f"{data}: {meta['report']}", file=sys.stderr)
 
 
 def _describe(tokenizer: Any) -> list[Any]:
@@ -144,6 +142,7 @@ class Corpus:
         if not (meta := _read_meta(folder)):
             raise ValueError(f"{folder}: no whole corpus of format {VERSION} is there; tokenise the data again")
         self.fingerprint: str = meta["fingerprint"]
+        self.report: str = meta["report"]  # what was kept, cut and dropped
         self.row_length: int = meta["row_length"]
         self._tokens = np.memmap(folder / "tokens.bin", dtype="<u4", mode="r")
         self._starts, self._lengths, keys = np.memmap(folder / "documents.bin", dtype="<i8", mode="r").reshape(-1, 3).T

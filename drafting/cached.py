@@ -97,8 +97,7 @@ class CachedDrafter:
         """Draft a block, and offer each slot's `width` best tokens, or the selector's ranking given the parent."""
         self._catch_up()
         codebooks = self.codebooks if conditioned else None
-        if codebooks:
-            width = self.model.candidate_selector.top_k
+        offered, width = width, self.model.candidate_selector.top_k if codebooks else width
         inputs = torch.tensor([anchor, self.length, *sorted(self.rare)]).to(self.model.target.device, non_blocking=True)
         width = min(width, self.shortlist or self.model.config.vocab_size)
         guesses = self._run_draft(inputs, block_size, width, None if self.static else self.length).cpu().numpy()
@@ -112,7 +111,7 @@ class CachedDrafter:
             slot, parent = len(path), path[-1] if path else anchor
             if slot >= len(tokens):
                 return []
-            return rescore(tokens[slot], log_q[slot], predecessors[parent] * gates[slot], successors)
+            return rescore(tokens[slot], log_q[slot], predecessors[parent] * gates[slot], successors, offered)
 
         return given_parent
 

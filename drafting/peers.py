@@ -43,7 +43,9 @@ def peers(target: Target, drafter: str, max_new_tokens: int, temperature: float)
 
         def with_zlab(prompt: list[int]) -> list[int]:
             ids = torch.tensor([prompt], device=target.device)
+            target.head.requires_grad_(True)  # as transformers loads it: their slice goes through a frozen head slowly
             output = dflash_generate(theirs, target.model, ids, max_new_tokens, target.stop_ids, temperature)
+            target.head.requires_grad_(False)
             return output[0, len(prompt) :].tolist()
 
         found["z-lab dflash_generate"] = with_zlab

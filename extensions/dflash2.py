@@ -64,15 +64,15 @@ class Selector(nn.Module):
 
 
 def rescore(
-    tokens: np.ndarray, log_q: np.ndarray, query: np.ndarray, successors: np.ndarray
+    tokens: np.ndarray, log_q: np.ndarray, query: np.ndarray, successors: np.ndarray, count: int
 ) -> list[tuple[int, float]]:
-    """A slot's candidates given their parent, best first.
+    """The best `count` of a slot's candidates given their parent, best first.
 
     They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
     """
     scores = log_q + successors[tokens] @ query
     scores += _log_sum(log_q) - _log_sum(scores)
-    order = np.argsort(-scores)
+    order = np.argsort(-scores)[:count]
     return list(zip(tokens[order].tolist(), scores[order].tolist(), strict=True))
 
 

@@ -78,11 +78,11 @@ def test_a_small_file_has_both_parts(tmp_path, tokenizer, count):
     assert len(corpus.held_out(9)) == 1 and sum(len(row.lengths) for row in corpus.rows(0, 0)) == count - 1
 
 
-def test_losses_are_counted_aloud(tmp_path, tokenizer, capsys):
+def test_losses_are_counted(tmp_path, tokenizer):
     refused = chat("4", "4", {"role": "tool", "content": "4"}, "4")
     chats = [chat("1", "1" * 9), chat("2", "2" * 25), chat("3" * 30, "3" * 10), refused, chat("5")]
     corpus = corpus_of(tmp_path, tokenizer, chats, row_length=20)
-    report = capsys.readouterr().err
+    report = corpus.report
     assert f"1 cut and 1 dropped at row_length=20, {(10 + 14) / (10 + 26 + 10):.1%} of assistant tokens" in report
     assert re.search(r"1 have no answer; 1 refused \(first at .*chats.jsonl:4: .*No!", report)
     answers = {answer for _, answer in documents([*corpus.rows(0, 0), *corpus.held_out(1)], tokenizer)}

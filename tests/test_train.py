@@ -147,7 +147,7 @@ def test_fine_tuning_starts_from_the_drafter_on_another_target_and_block(base, t
 
 
 def test_epochs_or_minutes_set_the_length_and_bf16_keeps_fp32_weights(base, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(__spec__=Mock()))
     run("train.py", **base | dict(max_iters=None, dtype="bfloat16"), epochs=1, wandb_project="p", out_dir=tmp_path)
     assert log(tmp_path)[-1]["epoch"] == 1 and state(tmp_path)["fc.weight/weight"].dtype == torch.float32
     assert wandb.init.return_value.log.call_count == len(log(tmp_path))

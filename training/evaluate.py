@@ -1,5 +1,7 @@
 """How good a drafter is: tau on the target's own greedy answers to held-out prompts."""
 
+import gc
+
 from data.pack import Corpus
 from drafting.replay import Recording, write_answers
 from drafting.scores import tau
@@ -27,4 +29,6 @@ class Evaluator:
         for name, method in (("tau_chain", "chain"), ("tau_tree", "conditioned")):
             mine = [recording.rounds(drafter, method, tree_budget) for recording in self.recordings]
             scores[name] = round(tau(sum(self.ranks.gather(mine), [])), 4)
+        del drafter
+        gc.collect()  # the copy and its cache refer to each other, and the next step needs their memory
         return scores
