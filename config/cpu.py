@@ -1,15 +1,30 @@
+# A laptop, in under ten minutes:  python train.py config/cpu.py
+# The choices are those that win in tools/ablation.py. For a better drafter, raise conversations and max_minutes.
+
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
-max_new_tokens = 160
+
+conversations = 384
+max_new_tokens = 128
 write_batch_size = 128
+
 layers = 2
-intermediate_size = 1024
-block_size = 6
+sliding_layers = 2  # the conversations are short, and a window makes every length look like them
+sliding_window = 128
+intermediate_size = 512
+block_size = 5  # a small drafter is rarely right further ahead; lookup is, and needs no block
+selector_rank = 32  # DFlash 2
+selector_top_k = 128
+shortlist = 2048  # the whole head would cost several times the drafter
+
+row_length = 512
+rows_per_step = 1  # in minutes, more steps beat larger ones
+max_anchors = 128
 chunk_anchors = 48
-max_anchors = 384
-selector_rank = 32
-selector_top_k = 64
-shortlist = 4096
-row_length = 1024
-rows_per_step = 1
+dpace = True
 optimizer = "muon"
-learning_rate = 2e-3
+learning_rate = 5e-3
+max_minutes = 4.0
+
+eval_interval = 200
+eval_prompts = 8
+eval_tokens = 64

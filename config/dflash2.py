@@ -1,0 +1,25 @@
+# config/dflash.py with what wins in tools/ablation.py:  torchrun --nproc_per_node=8 train.py config/dflash2.py
+# Those wins are from a 135M target on a CPU. This recipe has never been run.
+
+target = "Qwen/Qwen3-8B"
+target_layer_ids = [1, 9, 17, 25, 33]
+
+regenerate = True
+conversations = 50_000
+max_new_tokens = 2048
+write_batch_size = 64
+
+layers = 5
+block_size = 16
+selector_rank = 256  # DFlash 2, at its published sizes
+selector_top_k = 16
+
+max_anchors = 512
+dpace = True
+
+row_length = 3072
+rows_per_step = 32
+chunk_anchors = 256
+optimizer = "muon"
+learning_rate = 6e-4
+epochs = 6.0
