@@ -8,7 +8,7 @@ RUNTIME := torch==2.13.0 transformers==5.27.1 numpy==2.4.6 tqdm==4.70.2
 
 # Decode with the bundled drafter.
 sample: .venv/.runtime
-	$(BIN)/python sample.py
+	$(BIN)/python sample.py --drafter=pretrained/smollm2-135m
 
 # Train a drafter on this machine, decode with it and measure it. A second call carries on where the first stopped.
 demo: .venv/.runtime

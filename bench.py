@@ -180,7 +180,10 @@ def main() -> None:
     if min(prompts, max_new_tokens, len(budgets)) < 1:
         raise ValueError("there is nothing to measure: give prompts and max_new_tokens above 0, and a tree_budget")
     conversations, folders = draw_prompts(), (drafter or default_drafter(out_dir)).split(",")
-    model = Target.from_pretrained(target_of(folders[0], target), device, dtype, compile)
+    name = target
+    for folder in folders:
+        name = target_of(folder, name)
+    model = Target.from_pretrained(str(name), device, dtype, compile)
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer to read prompts with: add its files to that folder")
     drafters = {folder: Drafter.from_pretrained(folder, model) for folder in folders}
@@ -204,9 +207,9 @@ def main() -> None:
         "difference": f"Tau minus that of {folders[0]}, with its 95% interval",
         "depth": "Share of rounds that accept a node at each depth",
     }
-    for name, rows in results.items():
+    for section, rows in results.items():
         shown = [{key: value for key, value in row.items() if key != "drafter" or len(folders) > 1} for row in rows]
-        print(f"{titles[name]}\n\n{table(shown)}")
+        print(f"{titles[section]}\n\n{table(shown)}")
     results |= {"machine": machine, "settings": configurator.settings(globals())}
     Path(out_dir, "bench.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
 

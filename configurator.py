@@ -18,6 +18,8 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, get_args, get_origin
 
+from torch import OutOfMemoryError
+
 
 def run(main: Callable[[], None], script: dict[str, Any]) -> None:
     """Configure the script from the command line and run it. Bad input ends in one line, not a traceback."""
@@ -30,6 +32,8 @@ def run(main: Callable[[], None], script: dict[str, Any]) -> None:
         if sys.flags.dev_mode:  # python -X dev shows where it came from
             raise
         sys.exit("error: " + " ".join(str(error).split()))
+    except OutOfMemoryError:
+        sys.exit("error: the GPU is out of memory: lower chunk_anchors, write_batch_size or row_length, or tree_budget")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -71,7 +75,7 @@ def _declarations(script: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     head = re.split(r"^(?:def|class) ", Path(script["__file__"]).read_text(encoding="utf-8"), flags=re.MULTILINE)[0]
     for name, annotation, rest in re.findall(r"^([a-z]\w*)(?:: ([^=\n]+))? = (.*)$", head, re.MULTILINE):
         default, _, comment = rest.partition("  # ")
-        kind = script["__annotations__"][name] if annotation else type(ast.literal_eval(default))
+        kind = eval(annotation, script) if annotation else type(ast.literal_eval(default))
         declared[name] = kind, f"  {f'--{name}={default}':42} {comment}"
     return declared
 

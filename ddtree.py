@@ -26,6 +26,7 @@ from extensions.budget import SIZES, AutoBudget, measure_costs
 from extensions.lookup import Lookup
 from model import Drafter
 from target import Target
+from target.decoder import capacity_for
 from target.sampling import sample
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -65,6 +66,8 @@ class Tree:
 
 def best_first(children: Children) -> Iterator[tuple[Node, float]]:
     """All prefixes as nodes with their probabilities, likeliest first.
+
+    `children(path)` gives the tokens that may follow a path, with their log probabilities, best first.
 
     A tree's expected accepted length is the sum of its nodes' probabilities, and no child is likelier than its
     parent. So the first n nodes are a tree, and the best one of that size. The next node is always the first child or
@@ -142,9 +145,7 @@ def _rounds(target: Target, proposer: "Proposer", prompt: list[int], limit: int,
         if stop is not None or written == limit:
             return
         if target.sequence != sequence:
-            raise RuntimeError(
-                "a Target decodes one text at a time: finish this one first, or use Target(target.model)"
-            )
+            raise RuntimeError("a Target decodes one text at a time: finish it first, or load a second pair of models")
 
         tree = proposer.propose(anchor, max_depth=limit - written - 1)
         depths = [0, *tree.depths]
@@ -209,7 +210,7 @@ class Proposer:
         if needs_drafter(method):
             if drafter is None:
                 raise ValueError(f"method {method} needs a drafter: give one, or use lookup or plain")
-            drafter.config.check_fits(target)
+            drafter.config.check_fits(target.name, target.config)
             self.block_size = drafter.config.block_size if block_size is None else block_size
             if not 2 <= self.block_size <= drafter.config.block_size:
                 raise ValueError(
@@ -234,7 +235,7 @@ class Proposer:
         drafted, draft_time = by_depth([], []), None
         if self.drafter and (self.auto is None or self.auto.drafter_pays()):
             start = time.perf_counter()
-            width = max(self.auto.costs) if self.auto else int(self.budget)
+            width = self.auto.largest if self.auto else int(self.budget)
             drafted = self.drafter.propose(anchor, self.block_size, width, conditioned=self.method != "ddtree")
             draft_time = time.perf_counter() - start
 
@@ -257,13 +258,16 @@ class Proposer:
             self.auto.record(len(tokens) - 1)
 
     def _costs(self) -> dict[int, float]:
-        """What a pass costs here, measured once for each target. An uncommitted pass leaves no trace."""
+        """What a pass costs here, measured once at about this length. An uncommitted pass leaves no trace."""
 
         def run_pass(size: int) -> None:
             tree = Tree([Node(token=0, depth=0, parent=0)] * size)
             positions = torch.full((size + 1,), self.prompt_length)
-            self.target.verify(torch.arange(size + 1) % 32, positions, tree.ancestors())[0].argmax(-1).tolist()
+            tokens = torch.arange(size + 1) % self.target.config.vocab_size  # varied, so that they reach many experts
+            self.target.verify(tokens, positions, tree.ancestors())[0].argmax(-1).tolist()
 
-        if not self.target.costs:
-            self.target.costs = measure_costs(run_pass, sorted({self.target.padded_size(n + 1) - 1 for n in SIZES}))
-        return self.target.costs
+        length = capacity_for(self.prompt_length)
+        if length not in self.target.costs:
+            sizes = sorted({self.target.padded_size(size + 1) - 1 for size in SIZES})
+            self.target.costs[length] = measure_costs(run_pass, sizes)
+        return self.target.costs[length]

@@ -209,7 +209,7 @@ def _document_bounds(lengths: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
 class Drafter(nn.Module):
     def __init__(self, config: DrafterConfig, target: Target) -> None:
         super().__init__()
-        config.check_fits(target)
+        config.check_fits(target.name, target.config)
         self.config = config
         self.target = target  # not a Module, so its embedding and head never become our parameters
         self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)

@@ -10,21 +10,25 @@ The best drafter so far is always in out_dir, ready for sample.py, vLLM and SGLa
 
 import gc
 import importlib.util
+import json
 import math
 import shutil
 import signal
 import sys
 import time
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 import configurator
+from data import read_conversations
 from data.pack import Corpus, Row, show_masks, tokenize
 from data.write import needs_answers, write_conversations, write_filler
 from drafting.config import FULL, SLIDING, DrafterConfig
@@ -67,7 +71,7 @@ mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = None  # the width of the MLP
 selector_rank = 0  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
 selector_top_k = 16  # tokens a slot that the selector ranks
-shortlist = 0  # train and draft on this many first token ids, and those in the text; 0 for all
+shortlist: int | None = None  # train and draft on this many first token ids, and those in the text; 0 for all
 # the loss
 max_anchors = 512  # blocks a row
 gamma = 7.0  # slot k weighs exp(-(k - 1) / gamma)
@@ -96,6 +100,9 @@ eval_prompts = 32  # held out
 eval_tokens = 128  # the length of their answers
 tree_budget = 16  # nodes, for the held-out tau of the tree
 wandb_project: str | None = None  # also log there; needs the wandb extra
+
+FIXED = """block_size layers sliding_layers sliding_window target_layer_ids mask_token_id intermediate_size
+    selector_rank selector_top_k shortlist optimizer eval_prompts eval_tokens tree_budget"""  # for the life of a run
 
 
 def check_settings() -> None:
@@ -130,7 +137,8 @@ def build_drafter(model: Target, resumed: Progress | None = None) -> Drafter:
         return Drafter(DrafterConfig.from_json(resumed.config), model).to(model.device)
     if init_from != "scratch":
         config = read_config(init_from).retargeted(model)
-        config = replace(config, block_size=block_size or config.block_size, shortlist=shortlist or config.shortlist)
+        given = dict(block_size=block_size, shortlist=shortlist)
+        config = DrafterConfig(**asdict(config) | {name: value for name, value in given.items() if value is not None})
         return Drafter.from_pretrained(init_from, model, config, torch.float32).train()
     config = DrafterConfig.for_target(
         model,
@@ -198,6 +206,13 @@ def update(drafter: Drafter, optimizers: list[torch.optim.Optimizer], ranks: Ran
     return finite
 
 
+def not_finite(sums: dict[str, Any], when: str) -> ValueError:
+    cause = "the drafter overflows: lower learning_rate or the noise"
+    if sums["bad_rows"]:
+        cause = "the target's hidden states are not: check its weights, or use --dtype=float32"
+    return ValueError(f"the loss is not finite at {when}, because {cause}. No such step was applied")
+
+
 def share_done(progress: Progress, stream: Stream) -> float:
     if max_iters is None and max_minutes is None:
         return min(1.0, stream.epochs_done() / epochs)
@@ -217,9 +232,7 @@ def step(drafter: Drafter, optimizers: list, ranks: Ranks, stream: Stream, progr
     progress.seconds += ranks.gather(time.perf_counter() - start)[0]
     progress.skipped = 0 if finite else progress.skipped + 1
     if progress.skipped >= 3:
-        cause = "the target's hidden states are not: check its weights, or use --dtype=float32"
-        cause = cause if sums["bad_rows"] else "the drafter overflows: lower learning_rate or the noise"
-        raise ValueError(f"the loss is not finite at step {progress.step}, because {cause}. No such step was applied")
+        raise not_finite(sums, f"step {progress.step}")
     return {**sums, "tokens": sum(row.input_ids.numel() for row, _ in rows)} if finite else {}
 
 
@@ -269,12 +282,13 @@ def rehearse(model: Target, ranks: Ranks, folder: Path) -> None:
         start = time.perf_counter()
         sums = ranks.add(accumulate(drafter, [(row, 0)], 0.0))
         seconds = (time.perf_counter() - start) / ranks.size  # a row
-        update(drafter, optimizers, ranks, float(sums["weight"]), 0.0)
+        if not update(drafter, optimizers, ranks, float(sums["weight"]), 0.0):
+            raise not_finite(sums, "the trial step")
     evaluate(drafter, tree_budget)
     save_state(folder, drafter, optimizers, Progress({}, {}, ""), ranks)
     if ranks.rank == 0:
         drafter.save_pretrained(folder, torch.bfloat16)
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the files that are still mapped
     say(f"A trial step, evaluation and save went well. A step takes about {seconds * rows_per_step:.1f} s")
     if max_minutes or max_iters is not None or data is None:  # else the length is known once the data is tokenised
         rows = epochs * conversations * min(1, (max_new_tokens + 100) / row_length)  # if no answer ends early
@@ -284,12 +298,12 @@ def rehearse(model: Target, ranks: Ranks, folder: Path) -> None:
         say(f"Training will take up to {timedelta(seconds=round(total))} (h:mm:ss), once the data is ready")
 
 
-def write(model: Target, ranks: Ranks, folder: Path) -> str:
+def write(model: Target, ranks: Ranks, folder: Path, source: str | None, count: int) -> str:
     write_conversations(
         model,
         folder,
-        data=data,
-        count=conversations,
+        data=source,
+        count=count,
         regenerate=regenerate,
         max_new_tokens=max_new_tokens,
         max_length=row_length,
@@ -313,33 +327,58 @@ def tokenized(model: Target, ranks: Ranks, source: str, folder: Path) -> Corpus:
     return Corpus(folder / "tokens")
 
 
-def main() -> None:
-    out, progress = Path(out_dir), None
-    trains = not (prepare_only or show_mask)
-    if init_from == "resume":  # with the run's own settings, but for those that are given again
+def preview(model: Target, ranks: Ranks, must_write: bool) -> None:
+    """The loss masks of the first few conversations."""
+    with TemporaryDirectory() as scratch:
+        few = Path(scratch, "few.json")
+        few.write_text(json.dumps(list(islice(read_conversations(data), 8)) if data else [], default=str))
+        source = write(model, ranks, Path(scratch, "written"), data and str(few), 8) if must_write else str(few)
+        show_masks(tokenized(model, ranks, source, Path(scratch)), model.tokenizer)
+
+
+def open_run(out: Path) -> Progress | None:
+    """The run to resume, with its own settings but for those that are given again. Else make sure that none is lost."""
+    if init_from == "resume":
         progress = read_progress(out)
         configurator.configure(globals(), sys.argv[1:], progress.settings)
-    elif trains and not overwrite and ((out / "config.json").exists() or (out / "state/progress.json").exists()):
-        raise ValueError(f"{out} holds a run: add --init_from=resume, another --out_dir, or --overwrite=True")
-    elif init_from != "scratch":
+        for name in FIXED.split():
+            if globals()[name] != (was := progress.settings[name]):
+                raise ValueError(
+                    f"{name} cannot change within a run: keep it at {was}, or use --init_from={out} elsewhere"
+                )
+        return progress
+    if init_from != "scratch":
         read_config(init_from)  # fails now, not after the target has loaded
+    if (config := out / "config.json").exists() and b"DFlash" not in config.read_bytes():
+        raise ValueError(f"{out} holds a model that is not a drafter: give another --out_dir")
+    if (config.exists() or (out / "state/progress.json").exists()) and not (overwrite or prepare_only or show_mask):
+        raise ValueError(f"{out} holds a run: add --init_from=resume, another --out_dir, or --overwrite=True")
+    return None
+
+
+def main() -> None:
+    out = Path(out_dir)
+    progress = open_run(out)
     check_settings()
     must_write = data is None or needs_answers(data) or regenerate
 
     ranks = Ranks(device)
+    if show_mask and ranks.size > 1:
+        raise ValueError("show_mask takes one process: run it with python, not torchrun")
     model = load_target(ranks)
     if model.tokenizer is None:
         raise ValueError(f"{target} has no tokenizer to read conversations with: add its files to that folder")
-    if trains and not progress:
+    if show_mask:
+        return preview(model, ranks, must_write)
+    if not (prepare_only or progress):
         rehearse(model, ranks, out / ".trial")
         gc.collect()
-    corpus = tokenized(model, ranks, write(model, ranks, out / "conversations") if must_write else str(data), out)
+    source = write(model, ranks, out / "conversations", data, conversations) if must_write else str(data)
+    corpus = tokenized(model, ranks, source, out)
     say(corpus.report)
-    if show_mask and ranks.rank == 0:
-        show_masks(corpus, model.tokenizer)
     if progress and progress.data != corpus.fingerprint:
         raise ValueError(f"the data has changed since {out} began: restore it, or use --init_from={out} elsewhere")
-    if trains:
+    if not prepare_only:
         drafter = build_drafter(model, progress)
         progress = progress or Progress({}, drafter.config.to_json(), corpus.fingerprint)
         progress.settings = configurator.settings(globals())

@@ -1,5 +1,4 @@
 # The bundled drafter, pretrained/smollm2-135m:  python train.py config/smollm2.py
-# It is config/cpu.py with more data, more steps and a larger drafter.
 
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

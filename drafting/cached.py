@@ -59,6 +59,7 @@ class CachedDrafter:
         self.model: Any = drafter
         self.rings = [_Ring(drafter, layer.window) for layer in drafter.layers]
         self.codebooks = None if selector is None else selector.codebooks()
+        # The tokens of the text would change the head's shape, so compiled graphs draft from the whole vocabulary.
         self.shortlist = 0 if self.static else min(drafter.config.shortlist, drafter.config.vocab_size)
         self.head = (
             partial(F.linear, weight=target.head.weight[: self.shortlist]) if self.shortlist else target.decoding_head
@@ -73,7 +74,7 @@ class CachedDrafter:
     @classmethod
     def of(cls, drafter: Drafter) -> "CachedDrafter":
         """Packed weights and compiled graphs are kept from text to text, for as long as the weights stay the same."""
-        weights = [(weight.data_ptr(), weight._version) for weight in drafter.parameters()]
+        weights = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in drafter.parameters()]
         if drafter.training or vars(drafter).get("_weights") != weights:
             vars(drafter).update(_cached=cls(drafter), _weights=None if drafter.training else weights)
         return vars(drafter)["_cached"]

@@ -99,12 +99,13 @@ class DrafterConfig:
             del borrowed["mask_token_id"]
         return replace(self, **borrowed)
 
-    def check_fits(self, target: Target) -> None:
+    def check_fits(self, name: str, text: Any) -> None:
+        """Against a target's name and its text config."""
         needed = (self.hidden_size, self.num_target_layers, self.vocab_size)
-        given = (target.config.hidden_size, target.config.num_hidden_layers, target.config.vocab_size)
+        given = (text.hidden_size, text.num_hidden_layers, text.vocab_size)
         if needed != given:
             raise ValueError(
-                f"the drafter is for another target, of width, depth and vocabulary {needed}, but {target.name} has "
+                f"the drafter is for another target, of width, depth and vocabulary {needed}, but {name} has "
                 f"{given}: use {self.target or 'the target that it was trained for'}, or train a drafter for this one"
             )
 

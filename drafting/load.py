@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from model import read_config
+from target.target import read_target_config
 
 BUNDLED = Path(__file__).parent.parent / "pretrained" / "smollm2-135m"
 
@@ -17,8 +18,9 @@ def default_drafter(out_dir: str) -> str:
 
 
 def target_of(drafter: str, target: str | None) -> str:
-    """The target that was asked for, or else the one that the drafter records."""
-    recorded = read_config(drafter).target  # fails before the target's slow load if there is no such drafter
-    if name := target or recorded:
-        return name
-    raise ValueError(f"{drafter} does not say which target it is for: add --target=NAME")
+    """The target that was asked for, or else the one that the drafter records. Checks the pair before any slow load."""
+    config = read_config(drafter)
+    if not (name := target or config.target):
+        raise ValueError(f"{drafter} does not say which target it is for: add --target=NAME")
+    config.check_fits(name, read_target_config(name))
+    return name

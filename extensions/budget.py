@@ -32,7 +32,7 @@ def measure_costs(run_pass: Callable[[int], object], sizes: list[int]) -> dict[i
 
 class AutoBudget:
     def __init__(self, costs: dict[int, float]) -> None:
-        self.costs = costs
+        self.costs, self.largest = costs, max(costs)  # seconds a pass by number of nodes, and the most nodes
         self.promised = self.accepted = 1.0  # running means, in nodes a round
         self.draft_time = float("inf")
         self.rested = 0

@@ -13,8 +13,8 @@ ORDERS = (1, 2, 3, 4, 6, 10)  # the lengths of match that are told apart
 MEMORY = 8  # occurrences kept of each, so that a node costs the same at any length of text
 
 # Fitted by tools/fit_lookup.py: the log of the least probability, the power of the drafter's, and a weight per order.
-WITH_DRAFTER = (-5.0, 1.0, 3.0, 3.0, 2.0, 1.0, 1.0, 1.0)
-ALONE = (-4.0, 1.0, 4.0, 2.5, 1.5, 1.0, 1.0, 1.0)
+WITH_DRAFTER = (-4.04, 0.79, 0.9, 2.03, 1.32, 0.81, 1.49, 3.13)
+ALONE = (-3.86, 0.58, 2.42, 2.4, 1.3, 1.0, 1.34, 2.63)
 
 
 class Lookup:

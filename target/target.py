@@ -23,9 +23,21 @@ def pick_device(name: str | torch.device) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if name == "auto":
         return accelerator
-    if str(name).split(":")[0] not in ("cpu", accelerator.type):
+    numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+    if str(name) not in ("cpu", accelerator.type, *numbered):
         raise ValueError(f"device {name} is not available: use auto or {accelerator.type}")
     return torch.device(name)
+
+
+def read_target_config(name: str) -> Any:
+    """Quick, so that a target that will not do is refused before its weights are downloaded."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"cannot load target {name}: give a model's folder or hub name ({cause})") from error
+    check_supported(name, config)
+    return config.get_text_config()
 
 
 class Target:
@@ -45,7 +57,7 @@ class Target:
         self.max_length: int = self.config.max_position_embeddings
         stop = model.generation_config.eos_token_id
         self.stop_ids: list[int] = [stop] if isinstance(stop, int) else list(stop or [])
-        self.costs: dict[int, float] = {}  # seconds a pass by number of nodes, once the automatic budget has measured
+        self.costs: dict[int, dict[int, float]] = {}  # for the automatic budget: length -> nodes -> seconds a pass
         self.sequence = 0  # counts prefills, so that a loop can tell when another has taken over the cache
 
     @classmethod
@@ -63,12 +75,7 @@ class Target:
         if dtype not in (*DTYPES, *DTYPES.values()):
             raise ValueError(f"unknown dtype {dtype}: use auto, {', '.join(DTYPES)}")
         name = str(Path(name_or_dir).resolve() if Path(name_or_dir).is_dir() else name_or_dir)
-        try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0]
-            raise ValueError(f"cannot load target {name}: give a model's folder or hub name ({cause})") from error
-        check_supported(name, config)  # before the weights are downloaded
+        read_target_config(name)
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
         except SafetensorError as error:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from scripts import TINY, log, run, state, torchrun
 from tiny import random_drafter, save_target
 
+import training.evaluate
 import training.state
 from model import Drafter, read_config
 from target import Target
@@ -182,4 +183,22 @@ def test_a_run_is_not_overwritten_nor_resumed_on_other_data(base, whole, tmp_pat
     (tmp_path / "other.json").write_text(base["data"].read_text().replace("Count", "Go up"))
     with pytest.raises(SystemExit, match="data has changed"):
         run("train.py", out_dir=whole, init_from="resume", data=tmp_path / "other.json")
+    with pytest.raises(SystemExit, match="optimizer cannot change"):
+        run("train.py", out_dir=whole, init_from="resume", optimizer="muon")
+    with pytest.raises(SystemExit, match="not a drafter"):
+        run("train.py", **base, out_dir=base["target"], overwrite=True)
     torch.testing.assert_close(state(whole), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("change", [{}, dict(regenerate=True), dict(data=None, conversations=10**6)])
+def test_showing_masks_is_quick_and_leaves_nothing(base, change, tmp_path, capsys):
+    run("train.py", **base | change | dict(row_length=256), max_new_tokens=4, show_mask=True, out_dir=tmp_path)
+    assert capsys.readouterr().out.count("\033[30;42m") == 3 and not list(tmp_path.iterdir())
+
+
+def test_a_target_that_overflows_fails_the_trial(base, tmp_path, monkeypatch):
+    real = Target.hidden_states
+    monkeypatch.setattr(Target, "hidden_states", lambda *arguments: [states / 0 for states in real(*arguments)])
+    monkeypatch.setattr(training.evaluate, "Evaluator", Mock())
+    with pytest.raises(SystemExit, match="not finite at the trial step"):
+        run("train.py", **base, out_dir=tmp_path)

@@ -124,7 +124,8 @@ def main() -> None:
     vars(train).update(base)
     out, ranks = Path(out_dir), Ranks("cpu")
     target = train.load_target(ranks)
-    corpus = train.tokenized(target, ranks, data or train.write(target, ranks, out / "conversations"), out)
+    source = data or train.write(target, ranks, out / "conversations", None, train.conversations)
+    corpus = train.tokenized(target, ranks, source, out)
     target.hidden_states = states = KeptStates(target)  # type: ignore[assignment, method-assign]
     evaluate = Evaluator(train.build_drafter(target), corpus, ranks, 20, 96)
     log = out / "results.jsonl"

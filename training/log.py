@@ -27,7 +27,7 @@ class Log:
         self.sums: dict[str, Any] = defaultdict(float)  # since the last evaluation
         self.seconds = progress.seconds
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        self.bar = tqdm(total=1.0, initial=done, bar_format=layout, smoothing=0, mininterval=1, disable=not LEADER)
+        self.bar = tqdm(total=1.0, initial=done, bar_format=layout, smoothing=0, miniters=0, disable=not LEADER)
         self.wandb = None
         if wandb_project and LEADER:
             import wandb

@@ -29,7 +29,7 @@ FORMAT = 1
 
 @dataclass
 class Progress:
-    settings: dict[str, Any]  # train.py's, when the run began
+    settings: dict[str, Any]  # train.py's
     config: dict[str, Any]  # the drafter's config.json
     data: str  # the corpus's fingerprint
     step: int = 0
