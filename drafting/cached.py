@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from extensions.dflash2 import rescore
 from model import Drafter, block_mask
 from target.decoder import capacity_for, twin
-from target.fast import PackedLinear, can_pack, pack_linears
+from target.fast import can_pack, pack_linears, packed
 
 Children = Callable[[tuple[int, ...]], list[tuple[int, float]]]  # a node's path -> tokens and log q, best first
 
@@ -68,7 +68,7 @@ class CachedDrafter:
             self.model = twin(drafter, sharing=[target, vars(drafter).get("_cached")])
             pack_linears(self.model)
             if self.shortlist:
-                self.head = PackedLinear(target.head.weight[: self.shortlist])
+                self.head = packed(target.head.weight[: self.shortlist])
         self._run_write, self._run_draft = target.compiled(self._write), target.compiled(self._draft)
 
     @classmethod

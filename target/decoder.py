@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from target.attention import IMPLEMENTATION, AttentionCache, TreePass
 from target.deltanet import TreeDeltaNet
-from target.fast import FUSABLE, FusedLayer, PackedLinear, can_pack, pack_linears
+from target.fast import FUSABLE, FusedLayer, can_pack, pack_linears, packed
 
 PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
 
@@ -63,7 +63,7 @@ class Decoder(nn.Module):
             if config.model_type in FUSABLE and config.hidden_act == "silu" and head.weight.dtype == torch.float32:
                 self.body.layers = nn.ModuleList(FusedLayer(layer, config) for layer in layers)
             pack_linears(self.body)
-            self.head = PackedLinear(head.weight, head.bias)
+            self.head = packed(head.weight, head.bias)
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:

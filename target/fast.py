@@ -1,5 +1,6 @@
 """The fast path on x86 CPUs, where PyTorch's default product makes 16 rows cost five times one row."""
 
+import math
 import platform
 from typing import Any
 
@@ -26,13 +27,35 @@ def can_pack(weight: Tensor) -> bool:
 class PackedLinear(nn.Module):
     """A linear layer on a copy of its weight, laid out in the order in which oneDNN reads it."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 16)  # for about 16 rows
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)  # for about 16 rows
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
+
+
+class HalfLinear(nn.Module):
+    """fp32 arithmetic on a weight that FBGEMM keeps in fp16. A pass mostly reads weights, and this halves the bytes."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, gain: Tensor) -> None:
+        super().__init__()
+        self.packed, self.gain = torch.ops.quantized.linear_prepack_fp16(weight, bias), gain
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16.default(x * self.gain, self.packed)
+
+
+def packed(weight: Tensor, bias: Tensor | None = None, gain: Tensor | float = 1.0) -> nn.Module:
+    """A layer for `linear(x * gain, weight, bias)`. It is a HalfLinear only if that changes no bit of the weight."""
+    weight = weight.detach().contiguous()
+    if weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86":
+        scale = 2.0 ** (15 - math.frexp(weight.abs().max())[1])  # at the top of fp16's range, bf16's values fit
+        scaled = weight * scale
+        if torch.equal(scaled.half().float(), scaled):
+            return HalfLinear(scaled, bias, torch.as_tensor(gain / scale))
+    return PackedLinear(weight * gain, bias)
 
 
 def pack_linears(module: nn.Module) -> None:
@@ -40,7 +63,7 @@ def pack_linears(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.Linear | Conv1D):
             weight = child.weight.T if isinstance(child, Conv1D) else child.weight  # GPT-2 stores it transposed
-            setattr(module, name, PackedLinear(weight, child.bias))
+            setattr(module, name, packed(weight, child.bias))
         else:
             pack_linears(child)
 
@@ -58,9 +81,9 @@ class FusedLayer(nn.Module):
         self.heads, self.key_heads = config.num_attention_heads, config.num_key_value_heads
         self.eps = torch.tensor(config.rms_norm_eps)
         self.qkv = _fuse(layer.input_layernorm, attention.q_proj, attention.k_proj, attention.v_proj)
-        self.out = PackedLinear(attention.o_proj.weight, attention.o_proj.bias)
+        self.out = packed(attention.o_proj.weight, attention.o_proj.bias)
         self.gate_up = _fuse(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
-        self.down = PackedLinear(mlp.down_proj.weight, mlp.down_proj.bias)
+        self.down = packed(mlp.down_proj.weight, mlp.down_proj.bias)
         self.head_norm = None
         if hasattr(attention, "q_norm"):
             norms = [attention.q_norm.weight] * self.heads + [attention.k_norm.weight] * self.key_heads
@@ -85,7 +108,7 @@ class FusedLayer(nn.Module):
         return x * torch.addcmul(self.eps, length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
-def _fuse(norm: Any, *linears: Any) -> PackedLinear:
+def _fuse(norm: Any, *linears: Any) -> nn.Module:
     """One product for several that read the same input, with the weight of that input's norm folded in."""
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return PackedLinear(torch.cat([linear.weight for linear in linears]) * norm.weight, bias)
+    return packed(torch.cat([linear.weight for linear in linears]), bias, gain=norm.weight)

@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -7,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny import CONFIGS, VOCAB, greedy, save_target
 
-from target import Target, decoder
+from target import Target, decoder, fast
 from target.batch import Batch
 
 LAYERS = [0, 2]
@@ -27,12 +28,12 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_every_node_equals_its_path_run_alone(target, packed, monkeypatch):
+@pytest.mark.parametrize("weights", ["packed", "packed from bf16", "plain"])
+def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_CHUNK", 7)
-    if not packed:  # as on a GPU or an Arm CPU
+    if weights == "plain":  # as on a GPU or an Arm CPU
         monkeypatch.setattr(decoder, "can_pack", lambda weight: False)
-    target = Target(target.model)
+    target = Target(copy.deepcopy(target.model).bfloat16().float() if "bf16" in weights else target.model)
     rng = random.Random(0)
     text = rng.choices(range(4, VOCAB), k=17)
     target.prefill(text[::-1])  # must leave nothing behind
@@ -54,6 +55,20 @@ def test_every_node_equals_its_path_run_alone(target, packed, monkeypatch):
         kept = rng.choice(paths[nodes // 2 :])
         target.commit(kept)
         text += [tokens[i] for i in kept]
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs an x86 CPU")
+@pytest.mark.parametrize(
+    ("odd", "kind"),
+    [(2.0**-36, fast.HalfLinear), (2.0**-40, fast.PackedLinear), (1 + 2.0**-12, fast.PackedLinear)],
+    ids=["fp16's smallest", "too small", "too fine"],
+)
+def test_packing_changes_no_bit_of_a_weight_or_an_input(odd, kind):
+    weight = torch.randn(40, 24, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    weight[0, :2] = torch.tensor([7.0, odd])
+    layer, x = fast.packed(weight), torch.eye(24) * (1 + 2.0**-15)
+    assert isinstance(layer, kind)
+    assert torch.equal(layer(x), weight.T * (1 + 2.0**-15))
 
 
 def test_packed_documents_equal_each_run_alone(target):
