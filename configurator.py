@@ -98,8 +98,11 @@ def _read(name: str, current: dict[str, Any]) -> dict[str, Any]:
 
 def _parse(text: str, kind: Any) -> Any:
     """A Python literal where the setting can take it, and else the text as typed, so that a prompt may be 42."""
+    literal = {"true": "True", "false": "False"}.get(text, text)
+    if "'" not in text and '"' not in text:  # the shell has eaten those of [16,"auto"]
+        literal = re.sub(r"(?<![\w.])[a-z]\w*", r"'\g<0>'", literal)
     try:
-        value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        value = ast.literal_eval(literal)
     except (ValueError, SyntaxError, TypeError):
         return text
     return value if _fits(value, kind) and not isinstance(value, str) else text

@@ -12,7 +12,7 @@ steps: int | None = 10  # how long
 prompt: str | None = None
 name = "a"
 ids: list[int] | None = None
-budget: int | str = "auto"
+budget: int | str | list[int | str] = "auto"
 flag = False
 '''
 
@@ -28,6 +28,7 @@ def script(tmp_path):
     [
         ("--rate=1", 1.0),
         ("--rate=1e-3", 0.001),
+        ("--rate=1.e-3", 0.001),
         ("--steps=None", None),
         ("--prompt=2+2=?", "2+2=?"),
         ("--prompt=42", "42"),
@@ -37,6 +38,9 @@ def script(tmp_path):
         ("--ids=[1, 2]", [1, 2]),
         ("--ids=1,2", [1, 2]),
         ("--budget=16", 16),
+        ("--budget=[16,auto]", [16, "auto"]),
+        ("--budget=[16, 'or, auto']", [16, "or, auto"]),
+        ("--prompt=[this, that]", "[this, that]"),
         ("--flag", True),
         ("--flag=false", False),
     ],
