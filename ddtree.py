@@ -232,19 +232,19 @@ class Proposer:
             return Tree()
         if self.budget == "auto" and self.auto is None:
             self.auto = AutoBudget(self._costs())
-        drafted, draft_time = by_depth([], []), None
+        self.drafted, draft_time = by_depth([], []), None
         if self.drafter and (self.auto is None or self.auto.drafter_pays()):
             start = time.perf_counter()
             width = self.auto.largest if self.auto else int(self.budget)
-            drafted = self.drafter.propose(anchor, self.block_size, width, conditioned=self.method != "ddtree")
+            self.drafted = self.drafter.propose(anchor, self.block_size, width, conditioned=self.method != "ddtree")
             draft_time = time.perf_counter() - start
 
         def children(path: tuple[int, ...]) -> list[tuple[int, float]]:
             if len(path) == max_depth:
                 return []
             if self.method == "chain":
-                return drafted(path)[:1]
-            return self.lookup.blend(path, drafted(path)) if self.lookup else drafted(path)
+                return self.drafted(path)[:1]
+            return self.lookup.blend(path, self.drafted(path)) if self.lookup else self.drafted(path)
 
         nodes = best_first(children)
         return Tree(self.auto.take(nodes, draft_time) if self.auto else (n for n, _ in islice(nodes, int(self.budget))))
@@ -255,7 +255,7 @@ class Proposer:
         if self.lookup:
             self.lookup.extend(tokens)
         if self.auto:
-            self.auto.record(len(tokens) - 1)
+            self.auto.record(tokens, self.drafted)
 
     def _costs(self) -> dict[int, float]:
         """What a pass costs here, measured once at about this length. An uncommitted pass leaves no trace."""

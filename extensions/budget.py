@@ -10,7 +10,9 @@ from typing import TypeVar
 
 SIZES = (0, 3, 7, 11, 16, 23, 32, 64, 128, 256, 512)
 MEMORY = 0.95  # of the running means, per round
-PROBE = 16  # a drafter that does not pay still runs once in this many rounds, in case the text has changed
+HIT_MEMORY = 0.8  # of the drafter's record, per draft: short, since a needless rest is short too
+HIT_RANK = 3  # a guess among this many best is one that a small tree would hold
+LONGEST_REST = 32  # rounds; then a drafter that does not pay runs again, in case the text has changed
 
 Node = TypeVar("Node")
 
@@ -34,15 +36,13 @@ class AutoBudget:
     def __init__(self, costs: dict[int, float]) -> None:
         self.costs, self.largest = costs, max(costs)  # seconds a pass by number of nodes, and the most nodes
         self.promised = self.accepted = 1.0  # running means, in nodes a round
-        self.draft_time = float("inf")
-        self.rested = 0
+        self.hits, self.draft_time = 1.0, float("inf")  # of a draft: the tokens that it foresees, and its seconds
+        self.rest = self.rested = 0  # rounds to go without the drafter, and rounds gone
         self._promise = 0.0
 
     def drafter_pays(self) -> bool:
-        """Whether the passes that drafting has lately saved were worth its time."""
-        self.rested += 1
-        if self.draft_time == float("inf") or self.accepted * self.costs[0] > self.draft_time or self.rested >= PROBE:
-            self.rested = 0
+        """Whether to draft in this round."""
+        self.rested = self.rested + 1 if self.rested < self.rest else 0
         return self.rested == 0
 
     def take(self, nodes: Iterator[tuple[Node, float]], draft_time: float | None) -> list[Node]:
@@ -64,6 +64,12 @@ class AutoBudget:
                 best_rate, best_size, self._promise = rate, size, promise
         return taken[:best_size]
 
-    def record(self, accepted: int) -> None:
+    def record(self, tokens: list[int], drafted: Callable[[tuple[int, ...]], list[tuple[int, float]]]) -> None:
+        """Learn from a round's tokens. The drafter is judged on its own guesses, or lookup would cover for it."""
         self.promised += (1 - MEMORY) * (self._promise - self.promised)
-        self.accepted += (1 - MEMORY) * (accepted - self.accepted)
+        self.accepted += (1 - MEMORY) * (len(tokens) - 1 - self.accepted)
+        if self.rested == 0:
+            misses = (i for i, token in enumerate(tokens) if token not in dict(drafted(tuple(tokens[:i]))[:HIT_RANK]))
+            self.hits += (1 - HIT_MEMORY) * (next(misses, len(tokens)) - self.hits)
+            pays = self.hits * self.costs[0] > self.draft_time
+            self.rest = 0 if pays else min(2 * self.rest + 1, LONGEST_REST)

@@ -47,9 +47,24 @@ def test_a_useless_drafter_costs_little_however_sure_it_is(chance):
     for _ in range(1000):
         drafts = budget.drafter_pays()
         nodes = budget.take(enumerate([chance] * 8), 0.2) if drafts else budget.take(iter(()), None)
-        budget.record(0)
+        budget.record([5], lambda path: [(6, 0.0)])
         spent += 0.2 * drafts + budget.costs[len(nodes)]
     assert spent < 1000 / 0.95
+
+
+def test_the_drafter_rests_while_only_lookup_is_right_and_returns_when_it_is_right_itself():
+    def drafts(guess, rounds):
+        count = 0
+        for _ in range(rounds):
+            drafting = budget.drafter_pays()
+            budget.take(enumerate([0.9] * 8), 0.2 if drafting else None)
+            budget.record([5, 5, 5], lambda path: [(guess, 0.0)])
+            count += drafting
+        return count
+
+    budget = AutoBudget({0: 1.0, 8: 1.3})
+    assert drafts(guess=6, rounds=128) < 16
+    assert drafts(guess=5, rounds=40) > 0 and drafts(guess=5, rounds=100) == 100
 
 
 def test_muon_agrees_with_pytorchs():
