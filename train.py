@@ -137,7 +137,7 @@ def build_drafter(model: Target, resumed: Progress | None = None) -> Drafter:
         return Drafter(DrafterConfig.from_json(resumed.config), model).to(model.device)
     if init_from != "scratch":
         config = read_config(init_from).retargeted(model)
-        given = dict(block_size=block_size, shortlist=shortlist)
+        given: dict[str, Any] = dict(block_size=block_size, shortlist=shortlist)
         config = DrafterConfig(**asdict(config) | {name: value for name, value in given.items() if value is not None})
         return Drafter.from_pretrained(init_from, model, config, torch.float32).train()
     config = DrafterConfig.for_target(
