@@ -233,7 +233,7 @@ class Proposer:
         if self.budget == "auto" and self.auto is None:
             self.auto = AutoBudget(self._costs())
         self.drafted, draft_time = by_depth([], []), None
-        if self.drafter and (self.auto is None or self.auto.drafter_pays()):
+        if self.drafter and not (self.auto and self.auto.resting):
             start = time.perf_counter()
             width = self.auto.largest if self.auto else int(self.budget)
             self.drafted = self.drafter.propose(anchor, self.block_size, width, conditioned=self.method != "ddtree")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TypeVar
 
+from drafting.cached import Children
+
 SIZES = (0, 3, 7, 11, 16, 23, 32, 64, 128, 256, 512)
 MEMORY = 0.95  # of the running means, per round
 HIT_MEMORY = 0.8  # of the drafter's record, per draft: short, since a needless rest is short too
@@ -37,13 +39,8 @@ class AutoBudget:
         self.costs, self.largest = costs, max(costs)  # seconds a pass by number of nodes, and the most nodes
         self.promised = self.accepted = 1.0  # running means, in nodes a round
         self.hits, self.draft_time = 1.0, float("inf")  # of a draft: the tokens that it foresees, and its seconds
-        self.rest = self.rested = 0  # rounds to go without the drafter, and rounds gone
+        self.rest = self.resting = 0  # the drafter's latest rest, in rounds, and what is left of it
         self._promise = 0.0
-
-    def drafter_pays(self) -> bool:
-        """Whether to draft in this round."""
-        self.rested = self.rested + 1 if self.rested < self.rest else 0
-        return self.rested == 0
 
     def take(self, nodes: Iterator[tuple[Node, float]], draft_time: float | None) -> list[Node]:
         """The best number of these nodes, which come with their probabilities, in falling order."""
@@ -64,12 +61,14 @@ class AutoBudget:
                 best_rate, best_size, self._promise = rate, size, promise
         return taken[:best_size]
 
-    def record(self, tokens: list[int], drafted: Callable[[tuple[int, ...]], list[tuple[int, float]]]) -> None:
+    def record(self, tokens: list[int], drafted: Children) -> None:
         """Learn from a round's tokens. The drafter is judged on its own guesses, or lookup would cover for it."""
         self.promised += (1 - MEMORY) * (self._promise - self.promised)
         self.accepted += (1 - MEMORY) * (len(tokens) - 1 - self.accepted)
-        if self.rested == 0:
+        if self.resting:
+            self.resting -= 1
+        else:
             misses = (i for i, token in enumerate(tokens) if token not in dict(drafted(tuple(tokens[:i]))[:HIT_RANK]))
             self.hits += (1 - HIT_MEMORY) * (next(misses, len(tokens)) - self.hits)
             pays = self.hits * self.costs[0] > self.draft_time
-            self.rest = 0 if pays else min(2 * self.rest + 1, LONGEST_REST)
+            self.rest = self.resting = 0 if pays else min(2 * self.rest + 1, LONGEST_REST)

@@ -45,7 +45,7 @@ def test_the_budget_has_the_most_expected_tokens_a_second(seed):
 def test_a_useless_drafter_costs_little_however_sure_it_is(chance):
     budget, spent = AutoBudget({0: 1.0, 8: 1.3}), 0.0
     for _ in range(1000):
-        drafts = budget.drafter_pays()
+        drafts = not budget.resting
         nodes = budget.take(enumerate([chance] * 8), 0.2) if drafts else budget.take(iter(()), None)
         budget.record([5], lambda path: [(6, 0.0)])
         spent += 0.2 * drafts + budget.costs[len(nodes)]
@@ -56,7 +56,7 @@ def test_the_drafter_rests_while_only_lookup_is_right_and_returns_when_it_is_rig
     def drafts(guess, rounds):
         count = 0
         for _ in range(rounds):
-            drafting = budget.drafter_pays()
+            drafting = not budget.resting
             budget.take(enumerate([0.9] * 8), 0.2 if drafting else None)
             budget.record([5, 5, 5], lambda path: [(guess, 0.0)])
             count += drafting
