@@ -444,12 +444,13 @@ class Drafter(nn.Module):
     def run_block(self, entries: Tensor, length: Tensor, anchor: Tensor, block_size: int, span: int) -> Tensor:
         """Each layer reads the last `span` positions, or its window. The mask hides any that lie before 0."""
         block = length + torch.arange(block_size, device=length.device)[None]
-        contexts, views = [], []
-        for layer, cached in zip(self.layers, entries, strict=True):
-            seen = length + torch.arange(-min(span, layer.window or span), 0, device=length.device)
-            contexts.append(cached.index_select(2, seen.clamp(min=0)))
-            views.append([(slice(None), block_mask(seen, block, torch.zeros_like(anchor), layer.causal, layer.window))])
-        return self.run_blocks(anchor, block, contexts, views, DECODING)[0]
+        kinds, seen, views = [(layer.causal, layer.window) for layer in self.layers], {}, {}
+        for causal, window in dict.fromkeys(kinds):
+            places = length + torch.arange(-min(span, window or span), 0, device=length.device)
+            seen[causal, window] = places.clamp(min=0)
+            views[causal, window] = [(slice(None), block_mask(places, block, torch.zeros_like(anchor), causal, window))]
+        contexts = [cached.index_select(2, seen[kind]) for cached, kind in zip(entries, kinds, strict=True)]
+        return self.run_blocks(anchor, block, contexts, [views[kind] for kind in kinds], DECODING)[0]
 
     @torch.inference_mode()
     def reserve(self, length: int) -> Tensor:

@@ -34,6 +34,7 @@ class TreePass:
         self.each_row, self.entries = batch[:, None], positions[:, :1] + nodes  # where the nodes are cached
         self.masks: dict[int | None, Tensor] = {}
         self.turns: Tensor | None = None  # RoPE, as the fast path wants it
+        self.moves: tuple[Tensor, Tensor] | None = None  # of a commit: the entries that it keeps, and their new places
 
     def first(self, window: int | None) -> int:
         """No node sees an entry before this one."""
@@ -90,8 +91,8 @@ class AttentionCache(nn.Module):
     def commit(self, tree: TreePass, path: Tensor | None) -> None:
         """Close the gaps that the rejected nodes leave. A whole chain (no path) is in place already."""
         if path is not None:
-            entries = tree.entries[0]
-            self.entries.index_copy_(2, entries[: len(path)], self.entries.index_select(2, entries[path]))
+            kept, places = tree.moves = tree.moves or (tree.entries[0, path], tree.entries[0, : len(path)])
+            self.entries.index_copy_(2, places, self.entries.index_select(2, kept))
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tree: TreePass, **__: Any) -> tuple:

@@ -7,10 +7,12 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from target.messages import Refusal
+from target.ondisk import is_on_disk
 from target.plain import has_values, is_quantised
 
 ROOT, LENGTH = 3, 8  # the texts share their tokens up to the root of the tree
 TRIES = 3  # a fault shows on every text, and a near-tie between two experts on few
+TREE_DIFFERS = "a tree pass differs from its own forward. Use another family, or take off its hooks"
 
 
 def forked_texts(model: Any, seed: int = 0) -> Tensor:
@@ -24,9 +26,24 @@ def own_logits(model: Any) -> Tensor:
     return model(input_ids=forked_texts(model), use_cache=False).logits
 
 
-def check_target(target: Any, decoder: Any, logits: Tensor) -> None:
-    """Refuse it unless its teacher gives these, its `own_logits`, and the decoder's tree pass agrees with that."""
-    teacher = target.cap(target.head(target.body(forked_texts(target.body), use_cache=False).last_hidden_state))
+class Reference(dict):
+    """By the seed of the texts: the head on the last hidden states of the model's own layers. Each is made once."""
+
+    def __init__(self, body: Any, head: Any) -> None:
+        self.body, self.head = body, head
+
+    @torch.no_grad()
+    def __missing__(self, seed: int) -> Tensor:
+        self[seed] = self.head(self.body(input_ids=forked_texts(self.body, seed), use_cache=False).last_hidden_state)
+        return self[seed]
+
+
+def check_target(target: Any, decoder: Any, logits: Tensor, reference: Reference) -> None:
+    """Refuse it unless its teacher gives these, its `own_logits`, and the decoder's tree pass agrees with that.
+
+    Weights on disk are too slow to try a tree on. Such a target's tree pass is checked when it is packed.
+    """
+    teacher = target.cap(reference[0])
     cropped = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
     masked = {getattr(cache, "window", None) for cache in decoder.caches}
     if not logits.isfinite().all():
@@ -35,8 +52,8 @@ def check_target(target: Any, decoder: Any, logits: Tensor) -> None:
         reason = "its logits are not its head's on its last hidden states. Use another family, or a LoRA adapter"
     elif any(window and window < target.max_length for window in cropped - masked):
         reason = "generate heeds its sliding_window, and its attention does not. Take that key out of config.json"
-    elif not tree_pass_agrees(decoder, target.body, target.head):
-        reason = "a tree pass differs from its own forward. Use another family, or take off its hooks"
+    elif not (is_on_disk(target.body) or tree_pass_agrees(decoder, reference)):
+        reason = TREE_DIFFERS
     else:
         return
     raise Refusal(f"cannot use {target.name} as a target: {reason}")
@@ -49,16 +66,17 @@ def close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 @torch.no_grad()
-def tree_pass_agrees(decoder: Any, body: Any, head: Any) -> bool:
+def tree_pass_agrees(decoder: Any, reference: Reference) -> bool:
     """Whether a prefill, a tree and a pass after its commit give the model's logits, as far as rounding allows."""
+    body, head = reference.body, reference.head
     tolerance = 1e-4 if head.weight.device.type == "cpu" else 1e-2  # a GPU may run fp32 products in TF32
     if head.weight.dtype != torch.float32 or is_quantised(body):
         tolerance = 0.15
-    pairs = (_both_ways(decoder, body, head, forked_texts(body, seed)) for seed in range(TRIES))
+    pairs = (_both_ways(decoder, forked_texts(body, seed), reference[seed]) for seed in range(TRIES))
     return not has_values(head.weight) or any(close(*pair, tolerance) for pair in pairs)
 
 
-def _both_ways(decoder: Any, body: Any, head: Any, texts: Tensor) -> tuple[Tensor, Tensor]:
+def _both_ways(decoder: Any, texts: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     branch, places = texts.new_tensor([0, 0, 1, 0, 1]), ROOT + texts.new_tensor([0, 1, 1, 2, 2])  # of each node
     ancestors = (places[:, None] >= places) & ((branch[:, None] == branch) | (places == ROOT))
     decoder.resize(2 * LENGTH)
@@ -67,5 +85,4 @@ def _both_ways(decoder: Any, body: Any, head: Any, texts: Tensor) -> tuple[Tenso
     decoder.commit(texts.new_tensor([0, 2, 4]))
     ours = torch.cat([tree, *decoder.prefill(texts[1, ROOT + 3 :], start=ROOT + 3)])
     decoder.resize(0)
-    theirs = body(input_ids=texts, use_cache=False).last_hidden_state
-    return decoder.head(ours), head(torch.cat([theirs[branch, places], theirs[1, ROOT + 3 :]]))
+    return decoder.head(ours), torch.cat([theirs[branch, places], theirs[1, ROOT + 3 :]])

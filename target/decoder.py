@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from target.attention import SURVEY, TREE, AttentionCache, TreePass
-from target.check import tree_pass_agrees
+from target.check import TREE_DIFFERS, Reference, tree_pass_agrees
 from target.deltanet import TreeDeltaNet
 from target.fast import Packs, speed_up
 from target.linear import can_pack
-from target.messages import say
+from target.messages import Refusal, say
 from target.plain import hooks_of, is_quantised
 
 PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
@@ -60,18 +60,21 @@ class Taps:
 class Decoder(nn.Module):
     """A twin of the target's body and head, with caches for `rows` sequences."""
 
-    def __init__(self, body: Any, head: Any, rows: int = 1, packs: Packs | None = None) -> None:
+    def __init__(self, model: Reference, rows: int = 1, packs: Packs | None = None) -> None:
         """With `packs`, an x86 CPU takes the fast path."""
         super().__init__()
+        body, head = model.body, model.head
         self._rewire(body, head, rows)
         if packs is not None and can_pack(head.weight) and not is_quantised(body):
             with suppress(Exception):  # as when a layer reads the weight of a linear layer that is now packed
                 self.head = speed_up(self.body, body, head, packs)
-                if tree_pass_agrees(self, body, head):
+                if tree_pass_agrees(self, model):
                     return
-            say("the packed layers differ from this target's own: decoding with its own, which is slower")
             packs.clear()
             self._rewire(body, head, rows)
+            if not tree_pass_agrees(self, model):
+                raise Refusal(f"cannot use this target: {TREE_DIFFERS}")
+            say("the packed layers differ from this target's own: decoding with its own, which is slower")
 
     @torch.no_grad()
     def _rewire(self, body: Any, head: Any, rows: int) -> None:

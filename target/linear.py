@@ -49,33 +49,35 @@ class HalfLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, gain: Tensor | float) -> None:
         super().__init__()
-        scale = _half_scale(weight)
-        self.packed = torch.ops.quantized.linear_prepack_fp16(weight * scale, bias)
-        self.gain = torch.as_tensor(gain / scale)
+        scale = 2.0 ** (15 - math.frexp(max(map(abs, weight.aminmax())))[1])  # to the top of fp16's range
+        # FBGEMM packs column by column. At such a width a column's numbers would all share a few lines of the cache.
+        self.padding = 16 if weight.shape[1] % 1024 == 0 else 0
+        scaled = F.pad(weight * scale, (0, self.padding))
+        if not all(torch.equal(rows.half().float(), rows) for rows in scaled.split(64)):
+            raise Inexact
+        self.packed, self.gain = torch.ops.quantized.linear_prepack_fp16(scaled, bias), torch.as_tensor(gain / scale)
+        self.product = torch.ops.quantized.linear_dynamic_fp16.op  # its Python wrapper would add 3% to a pass
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic_fp16.default(x * self.gain, self.packed)
+        x = x * self.gain
+        return self.product(F.pad(x, (0, self.padding)) if self.padding else x, self.packed)
 
 
-def _half_scale(weight: Tensor) -> float:
-    """To the top of fp16's range, where bf16's values fit."""
-    return 2.0 ** (15 - math.frexp(max(map(abs, weight.aminmax())))[1])
-
-
-def _fits_half(weight: Tensor) -> bool:
-    scale = _half_scale(weight)
-    return all(torch.equal((rows * scale).half().float(), rows * scale) for rows in weight.split(256))
+class Inexact(Exception):
+    """fp16 would round the weight. Those of a 16-bit checkpoint nearly always fit."""
 
 
 def packed(weight: Tensor, bias: Tensor | None = None, gain: Tensor | float = 1.0) -> nn.Module:
     """A layer for `linear(x * gain, weight, bias)`. It is a HalfLinear only if that changes no bit of the weight."""
     weight = weight.detach().contiguous()
-    halves = weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86" and _fits_half(weight)
+    halves = weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86"
     for kind in [HalfLinear, PackedLinear] if halves else [PackedLinear]:
         try:
             layer = kind(weight, bias, gain)
             layer(weight[:1])
             return layer
+        except Inexact:
+            pass
         except (AttributeError, RuntimeError):
             _tell_missing("FBGEMM's fp16" if kind is HalfLinear else "oneDNN's packed")
     return PlainLinear(weight, bias, gain)

@@ -65,6 +65,10 @@ def leave_on_disk(model: Any, files: dict[str, str]) -> None:
     model.config.dtype = torch.float32
 
 
+def is_on_disk(model: Any) -> bool:
+    return any(isinstance(layer, OnDisk) for layer in model.modules())
+
+
 def left_on_disk(model: Any) -> Iterator[Tensor]:
     return (_read(layer.file, layer.key) for layer in model.modules() if isinstance(layer, OnDisk))
 

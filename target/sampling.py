@@ -69,7 +69,7 @@ class Sampler:
 
         It gives None for the token that ends the text, since that leads to no child.
         """
-        at_once = self.stateless and (self.greedy or logits.device.type != "cpu")  # one wait for the device
+        at_once = self.stateless and logits.device.type != "cpu"  # one wait for the device
         picks = self.choose(logits, depths).tolist() if at_once else None
 
         def pick(node: int) -> int | None:

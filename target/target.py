@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from target.attention import without_cudnn
 from target.card import Card, read_card
 from target.changes import digest, fingerprint, outline
-from target.check import check_target, own_logits
+from target.check import Reference, check_target, own_logits
 from target.decoder import Decoder, Taps, capacity_for
 from target.families import refusing_errors
 from target.fast import Packs
@@ -119,8 +119,9 @@ class Target(Card):
             logits = own_logits(model) if real else None  # first: some quantised models unpack in their first pass
             self.body, self.embedding, self.head = model.get_decoder(), plain_embedding(model), plain_head(model)
             self.device, self.dtype = self.head.weight.device, self.head.weight.dtype
+            self._reference = Reference(self.body, self.head)
             if logits is not None:
-                check_target(self, Decoder(self.body, self.head), logits)
+                check_target(self, Decoder(self._reference), logits, self._reference)
             self._marks = self._read_marks()
 
     def _read_marks(self) -> tuple[int, int]:
@@ -137,6 +138,8 @@ class Target(Card):
             self.costs.clear()
         elif self.compile and self.head is self._model.get_output_embeddings():  # graphs read the weights in place
             vars(self).pop("identity", None)
+            self._reference.clear()
+            self._packs.clear()
             self._history, self._marks = History(self._decoder), marks
             return
         self._marks = (0, 0)  # until the check has passed
@@ -265,11 +268,11 @@ class Target(Card):
         """One with caches of its own, on the same packed weights."""
         with self.lock:
             self._follow_changes()
-            return Decoder(self.body, self.head, rows, self._packs)
+            return Decoder(self._reference, rows, self._packs)
 
     @cached_property
     def _decoder(self) -> Decoder:
-        decoder = Decoder(self.body, self.head, packs=None if self.compile else self._packs)
+        decoder = Decoder(self._reference, packs=None if self.compile else self._packs)
         self._taps, self._history = Taps(decoder.body), History(decoder)
         self._run_tree, self._run_commit = self.compiled(self._tree_pass), self.compiled(decoder.commit)
         return decoder

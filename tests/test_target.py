@@ -65,10 +65,11 @@ def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
     [(2.0**-36, linear.HalfLinear), (2.0**-40, linear.PackedLinear), (1 + 2.0**-12, linear.PackedLinear)],
     ids=["fp16's smallest", "too small", "too fine"],
 )
-def test_packing_changes_no_bit_of_a_weight_or_an_input(odd, kind):
-    weight = torch.randn(40, 24, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+@pytest.mark.parametrize("width", [24, 1024], ids=["as it is", "padded"])
+def test_packing_changes_no_bit_of_a_weight_or_an_input(odd, kind, width):
+    weight = torch.randn(40, width, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weight[0, :2] = torch.tensor([7.0, odd])
-    layer, x = linear.packed(weight), torch.eye(24) * (1 + 2.0**-15)
+    layer, x = linear.packed(weight), torch.eye(width) * (1 + 2.0**-15)
     assert isinstance(layer, kind)
     assert torch.equal(layer(x), weight.T * (1 + 2.0**-15))
 
@@ -160,7 +161,7 @@ def test_a_torch_without_the_private_ops_gives_the_same_text_and_says_so(ops, da
     def fail(*_):
         raise RuntimeError("no kernel")
 
-    fail.default = fail
+    fail.default = fail.op = fail
     for op in ops:
         space, name = op.split(".")
         if damage == "missing":
@@ -196,6 +197,14 @@ def test_weights_left_on_disk_decode_alike_and_come_in_when_asked_for(family, st
     for target in (lean, whole):
         target.model.model.layers[0].mlp.down_proj.weight.mul_(-2)
     assert text(generate(lean, None, prompt, 12)) == greedy(whole, prompt, 12)
+
+
+@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+def test_a_target_on_disk_whose_tree_pass_is_wrong_is_refused_before_its_first_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(ondisk, "LARGE", 0)
+    monkeypatch.setattr(attention.TreePass, "mask", lambda *_: None)  # so nodes see their siblings
+    with pytest.raises(ValueError, match="tree pass differs"):
+        next(generate(Target.from_pretrained(save_target(tmp_path), "cpu"), None, [5, 6], 4))
 
 
 def test_a_sliding_layer_reads_its_window_and_not_the_whole_cache(tmp_path, monkeypatch):
