@@ -12,7 +12,6 @@ Decoders take turns prompt by prompt, after a warm-up. Times include the prompt'
 
 import json
 import platform
-import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -27,7 +26,6 @@ from tqdm import tqdm
 
 import configurator
 from configurator import Settings
-from data import read_conversations
 from data.render import encode_opening, encode_prompt
 from ddtree import check_budget, generate
 from model import Drafter
@@ -37,6 +35,7 @@ from target.sampling import check_sampling, read_prompt
 from training.llama_cpp import F16, check_build, llama_cpp_timers
 from training.load import default_drafter, load_models
 from training.peers import peers
+from training.prompts import draw_prompts
 from training.replay import Recording, write_answers
 from training.scores import score_tables, table, tau
 
@@ -68,14 +67,6 @@ timed = True  # decode and time; tau alone needs only one answer a prompt
 baselines = True  # time the peers too
 llama_cpp: str | None = None  # a built checkout of llama.cpp, to time that as well
 
-BUILT_IN = {  # model-written
-    "chat": ["How can I make a small flat feel bigger?", "Explain to a child why the seasons change."],
-    "maths": [
-        "A ferry carries 45 cars a trip and makes 6 trips a day. How many cars does it carry in 5 days?",
-        "Noor reads 18 pages an hour. Her book has 270 pages and she has read 90. How many hours are left?",
-    ],
-    "code": ["Write a Python function that tests whether a year is a leap year.", "Write binary search in Python."],
-}
 METHODS = ("chain", "ddtree", "conditioned", "lookup", "all")
 
 
@@ -94,22 +85,6 @@ class Contender(NamedTuple):
 
 def sampling() -> dict[str, Any]:
     return dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings)
-
-
-def draw_prompts() -> list[tuple[dict[str, Any], list[str]]]:
-    if data is None:
-        asked = [(group, text) for group, texts in BUILT_IN.items() for text in texts][:prompts]
-        return [({"messages": [{"role": "user", "content": text}]}, [group]) for group, text in asked]
-    drawn = []
-    for path in data.split(","):
-        wanted = categories and [None, *categories.split(",")]
-        rows = [row for row in read_conversations(path) if not wanted or row.get("category") in wanted]
-        if not rows:
-            raise Refusal(f"{path} has no row in the categories {categories}: name others")
-        for row in random.Random(seed).sample(rows, min(prompts, len(rows))):
-            name = Path(path).stem
-            drawn.append((row, [name, *([f"{name}: {row['category']}"] if "category" in row else [])]))
-    return drawn
 
 
 def contenders(target: Target, drafters: dict[str, Drafter], budgets: list) -> list[Contender]:
@@ -213,7 +188,8 @@ def main(settings: Settings) -> None:
         raise Refusal("there is nothing to measure: give prompts, max_new_tokens and turns above 0, and a tree_budget")
     if llama_cpp:
         check_build(llama_cpp)
-    conversations, folders = draw_prompts(), (settings.drafter or default_drafter(out_dir)).split(",")
+    conversations = draw_prompts(data, prompts, categories, seed)
+    folders = (settings.drafter or default_drafter(out_dir)).split(",")
     target, loaded = load_models(folders, settings.target, device, dtype, compile)
     target.load_weights()
     drafters, asked = dict(zip(folders, loaded, strict=True)), []

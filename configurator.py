@@ -8,25 +8,17 @@ or else of its default's. A config file is plain Python, and its names that star
 
 import ast
 import difflib
-import errno
-import inspect
-import io
-import os
-import re
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from types import ModuleType, SimpleNamespace, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from types import SimpleNamespace
+from typing import Any
 
-from torch import OutOfMemoryError
-
-from target.messages import Refusal, say
+from target.messages import Refusal, as_a_command, say
+from training.values import assigned, checked, declarations, is_setting, parse
 
 FLAG = "the command line"
-PATHS = ("target", "drafter", "init_from", "out_dir", "data", "eval_data", "prompt_file", "folder", "results", "tokens")
 
 
 class Settings(SimpleNamespace):
@@ -57,37 +49,22 @@ class Settings(SimpleNamespace):
 
 
 def run(main: Callable, script: dict, also: str | None = None, base: Callable | None = None, spare: str = "") -> None:
-    """Call `main(settings)`. Our refusals end in one line, and any other error shows its traceback.
+    """Call `main(settings)`. `spare` names the settings that save memory.
 
     `also` names a script whose settings this one takes too. `base(settings)` can give other defaults to start from.
-    `spare` names the settings that save memory.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page would lose characters
-    try:
+    with as_a_command(spare or "tree_budget, or use a shorter prompt"):
         scripts = [runpy.run_path(str(Path(__file__).parent / also)), script] if also else [script]
         settings = configure(scripts, sys.argv[1:])
         if saved := base and base(settings):
             settings = configure(scripts, sys.argv[1:], saved)
         script.update({name: value for name, value in vars(settings).items() if name in script})
         main(settings)
-    except BrokenPipeError:  # as under `| head`, and with the code that the shell gives to that
-        os._exit(141)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (Refusal, OSError, MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            error = Refusal(f"out of memory: lower {spare or 'tree_budget, or use a shorter prompt'}")
-        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error = Refusal(f"{error}: make room on that disk, and run the command again")
-        if sys.flags.dev_mode or not isinstance(error, Refusal):  # python -X dev shows where a refusal came from
-            raise
-        sys.exit("error: " + " ".join(str(error).split()))
 
 
 def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str, Any] | None = None) -> Settings:
     """The scripts' defaults, then the values in `base`, then the arguments."""
-    declared = {name: each for script in scripts for name, each in _declarations(script).items()}
+    declared = {name: each for script in scripts for name, each in declarations(script).items()}
     values, origins = {name: default for name, (default, _, _) in declared.items()} | (base or {}), {}
     start = dict(values)
     if "--help" in arguments or "-h" in arguments:
@@ -108,31 +85,14 @@ def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str,
             kind = kind_of(name, FLAG)
             if not equals and kind is not bool:
                 raise Refusal(f"{argument} needs a value: write --{name}=VALUE")
-            values[name], origins[name] = _checked(name, _parse(text if equals else "True", kind), kind), FLAG
+            values[name], origins[name] = checked(name, parse(text if equals else "True", kind), kind), FLAG
             continue
         for name, value in _read(argument, values).items():
-            value = _checked(name, value, kind_of(name, argument))
+            value = checked(name, value, kind_of(name, argument))
             if origins.get(name) == FLAG and value != values[name] and not base:
                 say(f"{argument} overrides --{name} with {value!r}. To keep the flag, put it after that file")
             values[name], origins[name] = value, argument
     return Settings(**values, _origins=origins, _base=start)
-
-
-def _declarations(script: dict) -> dict[str, tuple[Any, Any, str]]:
-    """Each setting's default, type and comment. Python has already run the script, so its source only names them."""
-    source, declared = Path(script["__file__"]).read_text(encoding="utf-8-sig"), {}
-    for statement in ast.parse(source).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            break
-        if isinstance(statement, ast.Assign | ast.AnnAssign):
-            lines = source.split("\n")[statement.lineno - 1 : statement.end_lineno]
-            comment = " ".join(line.partition("  # ")[2] for line in lines).strip()
-            for name in _assigned(statement) & script.keys():
-                if name.islower() and _is_setting(name, script[name]):
-                    kind = Any if script[name] is None else type(script[name])
-                    written = isinstance(statement, ast.AnnAssign) and ast.unparse(statement.annotation)
-                    declared[name] = script[name], eval(written, script) if written else kind, comment
-    return declared
 
 
 def _read(name: str, current: dict[str, Any]) -> dict[str, Any]:
@@ -141,56 +101,9 @@ def _read(name: str, current: dict[str, Any]) -> dict[str, Any]:
     if not path.is_file() or path.suffix != ".py":
         raise Refusal(f"there is no config file {name}: give a .py file, or a setting as --key=value")
     try:
-        assigned = _assigned(ast.parse(path.read_bytes(), name))
+        names = assigned(ast.parse(path.read_bytes(), name))
     except (SyntaxError, ValueError) as error:
         raise Refusal(f"{name} is not valid Python: {error}") from error
     values = runpy.run_path(str(path), current)
-    changed = {key: value for key, value in values.items() if key in assigned or value is not current.get(key, ...)}
-    return {key: value for key, value in changed.items() if _is_setting(key, value)}
-
-
-def _assigned(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-
-
-def _is_setting(name: str, value: Any) -> bool:
-    return not (name.startswith("_") or isinstance(value, ModuleType) or callable(value))
-
-
-def _parse(text: str, kind: Any) -> Any:
-    """A Python literal where the setting can take it, and else the text as typed, so that a prompt may be 42."""
-    literal = {"true": "True", "false": "False"}.get(text, text)
-    if "'" not in text and '"' not in text:  # the shell has eaten those of [16,"auto"]
-        literal = re.sub(r"(?<![\w.])[a-z]\w*", r"'\g<0>'", literal)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        value = ast.literal_eval(literal)
-        if _fits(value, kind) and not isinstance(value, str):
-            return value
-    return text
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    outer, inner = get_origin(kind) or kind, get_args(kind)
-    if outer in (UnionType, Union):
-        return any(_fits(value, option) for option in inner)
-    if outer is Literal:
-        return value in inner
-    if outer in (list, tuple):
-        items = inner[0] if outer is list and inner else Any
-        return isinstance(value, list | tuple) and all(_fits(item, items) for item in value)
-    if isinstance(value, bool) or kind is Any:
-        return kind in (bool, Any)
-    return isinstance(value, outer) or (kind is float and isinstance(value, int) and abs(value) < 1e300)
-
-
-def _checked(name: str, value: Any, kind: Any) -> Any:
-    if isinstance(value, str) and inspect.isclass(kind) and issubclass(kind, Path):
-        return Path(value).expanduser()
-    value = str(value) if isinstance(value, Path) and not _fits(value, kind) else value
-    if not _fits(value, kind):
-        raise Refusal(f"{name} cannot be {value!r:.80}: give a value of type {inspect.formatannotation(kind)}")
-    if name in PATHS and isinstance(value, str):  # the shell leaves a ~ after = alone
-        return ",".join(map(os.path.expanduser, value.split(",")))
-    if type(value) is int and kind is not Any and _fits(0.5, kind):
-        return float(value)
-    return list(value) if isinstance(value, tuple) and tuple not in (kind, get_origin(kind)) else value
+    changed = {key: value for key, value in values.items() if key in names or value is not current.get(key, ...)}
+    return {key: value for key, value in changed.items() if is_setting(key, value)}

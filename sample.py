@@ -10,20 +10,18 @@ python sample.py --target=openai-community/gpt2 --method=lookup     # needs no d
 On a terminal, the colour changes with each pass of the target.
 """
 
-import re
-import sys
 import time
 from collections.abc import Iterator
-from itertools import cycle
 from typing import Any
 
 import configurator
 from configurator import Settings
 from data.render import encode_prompt
+from data.terminal import EXAMPLE, first_turn, show, turns
 from ddtree import check_budget, generate, needs_drafter
 from model import Drafter
 from target import Target, stream_text
-from target.messages import Refusal, refusing, say
+from target.messages import say
 from target.sampling import check_sampling
 from training.load import default_drafter, load_models
 
@@ -53,40 +51,6 @@ method = "all"  # all, conditioned, ddtree, chain, lookup or plain
 tree_budget: int | str = "auto"  # nodes a round; auto sizes each tree for this machine
 block_size: int | None = None  # lower than the drafter's own, to draft less
 
-EXAMPLE = "A baker makes 12 trays of 8 rolls and sells 70 of the rolls. How many rolls are left?"
-COLOURS = (36, 33, 35, 32)  # cyan, yellow, magenta, green
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
-
-
-def read_prompt() -> str | None:
-    if prompt is not None and prompt_file is not None:
-        raise Refusal("prompt and prompt_file are both set: give one of them")
-    text = prompt
-    if text is None and (prompt_file or not chat):
-        try:
-            with (
-                refusing("check prompt_file"),
-                open(prompt_file or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(prompt_file)) as file,
-            ):
-                text = "" if file.isatty() else file.read()
-        except UnicodeError as error:
-            raise Refusal(f"{prompt_file or 'standard input'} is not UTF-8 ({error}): save it as UTF-8") from None
-        text = (text if text or prompt_file else EXAMPLE).rstrip("\n")
-    if text is not None and not text.strip():
-        raise Refusal("the prompt is empty: give some text with --prompt, --prompt_file or standard input")
-    return text
-
-
-def turns(first: str | None) -> Iterator[str]:
-    if first:
-        yield first
-    while chat:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line := line.lstrip("\ufeff").strip():
-            yield line
-
 
 def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dict[str, Any]) -> str:
     """Print the answer as it comes, and then its speed."""
@@ -98,13 +62,8 @@ def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dic
             gains.append(len(tokens))
             yield tokens
 
-    text, start = "", time.perf_counter()
-    for piece, colour in zip(stream_text(target, rounds()), cycle(COLOURS)):
-        text += piece
-        if sys.stdout.isatty():
-            piece = f"\033[{colour}m{CONTROL.sub(lambda control: ascii(control[0])[1:-1], piece)}\033[0m"
-        print(piece, end="", flush=True)
-    print(flush=True)
+    start = time.perf_counter()
+    text = show(stream_text(target, rounds()))
     tokens, passes, seconds = sum(gains), len(gains), time.perf_counter() - start
     say(f"{tokens} tokens in {passes} passes: tau {tokens / max(passes, 1):.2f}, {tokens / seconds:.1f} tokens/s")
     return text
@@ -113,7 +72,7 @@ def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dic
 def main(settings: Settings) -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
     check_budget(tree_budget)
-    drafts, first = needs_drafter(method), read_prompt()
+    drafts, first = needs_drafter(method), first_turn(prompt, prompt_file, chat)
     folders = [settings.drafter or default_drafter(out_dir)] if drafts or not settings.target else []
     target, drafters = load_models(folders, settings.target, device, dtype, compile)
     drafter = drafters[0] if drafts else None
@@ -123,7 +82,7 @@ def main(settings: Settings) -> None:
         list(generate(target, drafter, target.tokenizer.encode(EXAMPLE)[:8], 3, **how))
     options = how | dict(top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings, seed=seed)
     messages = [] if system is None else [{"role": "system", "content": system}]
-    for turn in turns(first):
+    for turn in turns(first, chat):
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
         messages.append({"role": "assistant", "content": answer(target, drafter, ids, options)})

@@ -1,10 +1,13 @@
 """What the user is told. A script shows a Refusal as one line, and any other error with its traceback."""
 
+import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import OutOfMemoryError
 from tqdm import tqdm
 
 LEADER = os.environ.get("RANK", "0") == "0"  # the one rank that reports
@@ -25,6 +28,27 @@ def refusing(advice: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise error if isinstance(error, Refusal | BrokenPipeError) else Refusal(f"{error}: {advice}") from None
+
+
+@contextmanager
+def as_a_command(spare: str) -> Iterator[None]:
+    """Around a whole script. `spare` is what to lower when memory runs out."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a legacy code page would lose characters
+    try:
+        yield
+    except BrokenPipeError:  # as under `| head`, and with the code that the shell gives to that
+        os._exit(141)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (Refusal, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            error = Refusal(f"out of memory: lower {spare}")
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error = Refusal(f"{error}: make room on that disk, and run the command again")
+        if sys.flags.dev_mode or not isinstance(error, Refusal):  # python -X dev shows where a refusal came from
+            raise
+        sys.exit("error: " + " ".join(str(error).split()))
 
 
 def say(text: str) -> None:

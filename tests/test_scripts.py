@@ -6,10 +6,10 @@ import pytest
 from scripts import ROOT, downloaded, run
 from tiny import greedy, random_drafter, save_target
 
-from bench import BUILT_IN
 from data.render import encode_prompt
 from target import Target
 from training import llama_cpp
+from training.prompts import BUILT_IN
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ import torch
 import configurator
 from configurator import Settings
 from data.render import encode_prompt
+from data.terminal import EXAMPLE
 from ddtree import Proposer, Tree, generate
 from model import block_mask
-from sample import EXAMPLE
 from target import stream_text
 from training.load import BUNDLED, load_models
 
