@@ -112,8 +112,8 @@ def time_contenders(target: Target, field: list[Contender], asked: list[Prompt],
         for contender in field:
             target.prefill(prompt.ids[-1:])  # or it would skip the prompt, which the last contender has just run
             lazy, start = contender.decode(prompt.ids, seed + index), time.perf_counter()  # compiled, and not yet run
-            answer = list(lazy)
-            if index >= 0:  # the first turn is the warm-up
+            answer = list(lazy if index >= 0 else islice(lazy, 8))  # the first turn is the warm-up
+            if index >= 0:
                 seconds[contender].append(time.perf_counter() - start)
                 rounds[contender].append(answer)
         for name, timer in timers.items() if index >= 0 else ():

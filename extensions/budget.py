@@ -34,11 +34,10 @@ def pass_costs(target: Target, length: int) -> dict[int, float]:
         return time.perf_counter() - start
 
     span = target.capacity if target.compile else capacity_for(length)  # a compiled pass reads all of the cache
-    repeats = 3 if target.compile else 2  # a CUDA graph is replayed from its third call
     if span not in target.costs:
         costs: dict[int, float] = {}
         for size in sorted({target.padded_size(size + 1) - 1 for size in SIZES}):
-            seconds = min(time_pass(size + 1) for _ in range(repeats))  # any one may be disturbed
+            seconds = min(time_pass(size + 1) for _ in range(3))  # any one may be disturbed
             costs = {smaller: min(cost, seconds) for smaller, cost in costs.items()} | {size: seconds}
             if seconds > 2 * costs[0]:
                 break

@@ -70,14 +70,15 @@ class FusedLayer(nn.Module):
         attention, mlp = layer.self_attn, layer.mlp
         self.cache, self.size = attention.tree_cache, attention.head_dim
         self.heads, self.turned = config.num_attention_heads, config.num_attention_heads + config.num_key_value_heads
-        self.eps = torch.tensor(config.rms_norm_eps)
+        self.eps, root = config.rms_norm_eps, config.hidden_size**0.5
+        self.floor = torch.tensor(root * self.eps**0.5)
         pairs = torch.arange(self.size).view(2, -1).T.flatten()
         order = torch.arange((2 * self.turned - self.heads) * self.size).view(-1, self.size)
         order[: self.turned] = order[: self.turned, pairs]
         qkv = attention.q_proj, attention.k_proj, attention.v_proj
-        self.qkv = packs.of(*qkv, gain=layer.input_layernorm.weight, order=order.flatten()).forward
+        self.qkv = packs.of(*qkv, gain=root * layer.input_layernorm.weight, order=order.flatten()).forward
         self.out = packs.of(attention.o_proj).forward
-        self.gate_up = packs.of(mlp.gate_proj, mlp.up_proj, gain=layer.post_attention_layernorm.weight).forward
+        self.gate_up = packs.of(mlp.gate_proj, mlp.up_proj, gain=root * layer.post_attention_layernorm.weight).forward
         self.down = packs.of(mlp.down_proj).forward
         self.head_norm = None
         if hasattr(attention, "q_norm"):
@@ -90,7 +91,7 @@ class FusedLayer(nn.Module):
         qkv = self.qkv(self._normalise(x)).view(*x.shape[:2], -1, self.size).transpose(1, 2)  # [B, all heads, N, size]
         turned = qkv[:, : self.turned]  # queries and keys, changed in place
         if self.head_norm is not None:
-            torch.mul(self._normalise(turned), self.head_norm, out=turned)
+            torch.mul(F.rms_norm(turned, [self.size], eps=self.eps), self.head_norm, out=turned)
         turned.view(torch.complex64).mul_(tree.turns)
         mixed = self.cache.attend(qkv[:, : self.heads], qkv[:, self.heads :], tree)
         x = self.out(mixed.flatten(2)).add_(x)
@@ -98,5 +99,5 @@ class FusedLayer(nn.Module):
         return self.down(F.silu(gate).mul_(up)).add_(x)
 
     def _normalise(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return x * torch.addcmul(self.eps, length, length, value=1 / x.shape[-1]).rsqrt_()
+        """RMSNorm, but for its weight and the root of the width, which the next product has taken in."""
+        return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self.floor)

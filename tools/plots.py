@@ -19,6 +19,7 @@ folder = "out"  # for speed.png and depth.png
 
 def speed(axes: Any, rows: list[dict[str, Any]]) -> None:
     trees = [row for row in rows if row["method"] == "tree" and row["budget"] != "auto"]
+    trees.sort(key=lambda row: row["budget"])
     budgets = [row["budget"] for row in trees]
     axes.plot(budgets, [row["tokens/s"] for row in trees], "o-", color="black", label="tree")
     for colour, row in enumerate(sorted((row for row in rows if row not in trees), key=lambda row: -row["tokens/s"])):
