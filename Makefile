@@ -1,7 +1,7 @@
 # Each target builds as much of .venv as it needs, at the tested versions. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RUNTIME := torch==2.13.0 transformers==5.27.1 numpy==2.4.6 tqdm==4.70.2
 PLUG_INS := peft==0.22.0 accelerate==1.16.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0 apache-tvm-ffi==0.1.16
 
