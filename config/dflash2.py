@@ -1,5 +1,5 @@
 # config/dflash.py with what wins in small trials:  torchrun --nproc_per_node=8 train.py config/dflash2.py
-# Those wins are from a 135M target on a CPU. This recipe has never been run.
+# Those wins are from a 135M target on a CPU.
 
 target = "Qwen/Qwen3-8B"
 device = "cuda"  # so that a broken driver stops the run

@@ -52,6 +52,7 @@ def exported_is(out, weights):
 
 
 def interrupt(monkeypatch, number, **settings):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup, which a run would heed
     with monkeypatch.context() as patched, pytest.raises(SystemExit) as stop:
         after_steps(patched, 3, lambda: os.kill(os.getpid(), number))
         run("train.py", **settings)
