@@ -37,7 +37,9 @@ def pass_costs(target: Target, length: int) -> dict[int, float]:
     if span not in target.costs:
         costs: dict[int, float] = {}
         for size in sorted({target.padded_size(size + 1) - 1 for size in SIZES}):
-            seconds = min(time_pass(size + 1) for _ in range(3))  # any one may be disturbed
+            seconds = time_pass(size + 1)  # it may be disturbed, and then the next size's time takes its place
+            if seconds > 2 * costs.get(0, 0):  # but the first size and the last must be right
+                seconds = min(seconds, time_pass(size + 1), time_pass(size + 1))
             costs = {smaller: min(cost, seconds) for smaller, cost in costs.items()} | {size: seconds}
             if seconds > 2 * costs[0]:
                 break

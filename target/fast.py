@@ -19,6 +19,9 @@ PACKERS = 4  # threads at most, as each holds a few copies of a matrix
 class Packs(dict):
     """The packed copies of one model's layers. They are slow to make, so all its decoders share them."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
     def of(self, *linears: Any, gain: Tensor | float = 1.0, order: Any = slice(None)) -> nn.Module:
         """One product for layers that read the same input times `gain`, with its outputs in this order."""
         if linears not in self:
@@ -26,7 +29,7 @@ class Packs(dict):
             weight = weights[0] if len(weights) == 1 else torch.cat(weights)
             bias = None if linears[0].bias is None else torch.cat([each.bias for each in linears])[order]
             del weights
-            self[linears] = packed(weight[order], bias, gain)
+            self[linears] = packed(weight[order], bias, gain, self.dtype)
         return self[linears]
 
 

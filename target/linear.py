@@ -7,6 +7,7 @@ import math
 import platform
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -49,11 +50,14 @@ class HalfLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, gain: Tensor | float) -> None:
         super().__init__()
-        scale = 2.0 ** (15 - math.frexp(max(map(abs, weight.aminmax())))[1])  # to the top of fp16's range
+        outputs, inputs = weight.shape
         # FBGEMM packs column by column. At such a width a column's numbers would all share a few lines of the cache.
-        self.padding = 16 if weight.shape[1] % 1024 == 0 else 0
-        scaled = F.pad(weight * scale, (0, self.padding))
-        if not all(torch.equal(rows.half().float(), rows) for rows in scaled.split(64)):
+        self.padding = 16 if inputs % 1024 == 0 else 0
+        scaled = torch.from_numpy(np.zeros((outputs, inputs + self.padding), np.float32))  # numpy takes huge pages
+        scaled[:, :inputs] = weight
+        scale = 2.0 ** (15 - math.frexp(max(map(abs, scaled.aminmax())))[1])  # to the top of fp16's range
+        scaled *= scale
+        if not all(np.array_equal(rows.half().float(), rows) for rows in scaled.split(32)):
             raise Inexact
         self.packed, self.gain = torch.ops.quantized.linear_prepack_fp16(scaled, bias), torch.as_tensor(gain / scale)
         self.product = torch.ops.quantized.linear_dynamic_fp16.op  # its Python wrapper would add 3% to a pass
@@ -67,20 +71,22 @@ class Inexact(Exception):
     """fp16 would round the weight. Those of a 16-bit checkpoint nearly always fit."""
 
 
-def packed(weight: Tensor, bias: Tensor | None = None, gain: Tensor | float = 1.0) -> nn.Module:
-    """A layer for `linear(x * gain, weight, bias)`. It is a HalfLinear only if that changes no bit of the weight."""
-    weight = weight.detach().contiguous()
-    halves = weight.dtype == torch.float32 and torch.backends.quantized.engine == "x86"
+def packed(
+    weight: Tensor, bias: Tensor | None = None, gain: Tensor | float = 1.0, dtype: torch.dtype | None = None
+) -> nn.Module:
+    """A layer for `linear(x * gain, weight.to(dtype), bias)`. It is a HalfLinear only if that changes no bit."""
+    weight, dtype = weight.detach().contiguous(), dtype or weight.dtype
+    halves = dtype == torch.float32 and torch.backends.quantized.engine == "x86"
     for kind in [HalfLinear, PackedLinear] if halves else [PackedLinear]:
         try:
-            layer = kind(weight, bias, gain)
-            layer(weight[:1])
+            layer = kind(weight if kind is HalfLinear else weight.to(dtype), bias, gain)
+            layer(weight[:1].to(dtype))
             return layer
         except Inexact:
             pass
         except (AttributeError, RuntimeError):
             _tell_missing("FBGEMM's fp16" if kind is HalfLinear else "oneDNN's packed")
-    return PlainLinear(weight, bias, gain)
+    return PlainLinear(weight.to(dtype), bias, gain)
 
 
 @cache

@@ -27,10 +27,11 @@ class OnDisk(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return _read(self.file, self.key).float()
+        """As it is stored: most often in 16 bits."""
+        return _read(self.file, self.key)
 
     def forward(self, x: Tensor) -> Tensor:
-        slices = _read(self.file, self.key).split(256)  # each is widened within the CPU's cache
+        slices = self.weight.split(256)  # each is widened within the CPU's cache
         output = torch.cat([F.linear(x, rows.float()) for rows in slices], dim=-1)
         return output if self.bias is None else output + self.bias
 
@@ -70,14 +71,14 @@ def is_on_disk(model: Any) -> bool:
 
 
 def left_on_disk(model: Any) -> Iterator[Tensor]:
-    return (_read(layer.file, layer.key) for layer in model.modules() if isinstance(layer, OnDisk))
+    return (layer.weight for layer in model.modules() if isinstance(layer, OnDisk))
 
 
 @torch.inference_mode(False)
 def bring_in(model: Any) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, OnDisk):
-            weight = nn.Parameter(layer.weight, requires_grad=False)
+            weight = nn.Parameter(layer.weight.float(), requires_grad=False)
             linear: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
             linear.weight, linear.bias = weight, layer.bias
             model.set_submodule(name, linear.train(layer.training))

@@ -80,14 +80,15 @@ class Target(Card):
     @classmethod
     def from_pretrained(
         cls,
-        name_or_dir: str | Path,
+        name_or_dir: str | Path | Card,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         compile: bool = False,
     ) -> "Target":
         """Load a model or an adapter, from a folder or the hub. `auto` is the accelerator if there is one."""
         device = pick_device(device)
-        dtype, card = pick_dtype(dtype, device), read_card(name_or_dir)
+        dtype = pick_dtype(dtype, device)
+        card = name_or_dir if isinstance(name_or_dir, Card) else read_card(name_or_dir)
         return cls(load_model(card, device, dtype, lean=not compile), card.tokenizer, compile)
 
     @property
@@ -111,7 +112,6 @@ class Target(Card):
         for made in ("identity", "_decoder", "_history", "_run_commit"):
             vars(self).pop(made, None)
         self._graphs: dict[Callable, Callable] = {}
-        self._packs = Packs()
         self.rehearsed: set[tuple] = set()  # the shapes of round whose graphs are made
         advice = f"cannot use {self.name} as a target: its layers do not run a tree. Use another family"
         with refusing_errors(advice), without_cudnn(model.device):
@@ -119,7 +119,7 @@ class Target(Card):
             logits = own_logits(model) if real else None  # first: some quantised models unpack in their first pass
             self.body, self.embedding, self.head = model.get_decoder(), plain_embedding(model), plain_head(model)
             self.device, self.dtype = self.head.weight.device, self.head.weight.dtype
-            self._reference = Reference(self.body, self.head)
+            self._reference, self._packs = Reference(self.body, self.head), Packs(self.dtype)
             if logits is not None:
                 check_target(self, Decoder(self._reference), logits, self._reference)
             self._marks = self._read_marks()

@@ -1,12 +1,13 @@
 import math
 import random
 from types import SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ddtree import Node
-from extensions.budget import AutoBudget
+from extensions.budget import AutoBudget, pass_costs
 from extensions.dflash2 import Selector
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
@@ -46,6 +47,25 @@ def test_the_budget_has_the_most_expected_tokens_a_second(seed):
     costs = dict(zip((0, 3, 7, 16, 32), sorted(1 + 4 * dice.random() ** 2 for _ in range(5)), strict=True))
     best = max(costs, key=lambda size: (1 + sum(chances[:size])) / (0.2 + costs[size]))
     assert AutoBudget(costs).take(nodes(chances), draft_time=0.2) == list(nodes(chances[:best]))
+
+
+@pytest.mark.parametrize("disturbed", range(8))
+@pytest.mark.parametrize("delay", [0.5, 50])
+def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than_the_next(
+    disturbed, delay, monkeypatch
+):
+    true, passes = {0: 1.0, 3: 1.125, 7: 1.25, 11: 1.375, 16: 3.0}, []
+
+    def verify(tokens, *_):
+        passes.append(true[len(tokens) - 1] + delay * (len(passes) == disturbed))
+        return (tokens,)
+
+    monkeypatch.setattr("extensions.budget.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
+    config = SimpleNamespace(vocab_size=9)
+    costs = pass_costs(SimpleNamespace(verify=verify, config=config, compile=False, costs={}, padded_size=int), 5)
+    assert list(costs) == list(true) and (costs[0], costs[16]) == (1.0, 3.0)
+    assert list(costs.values()) == sorted(costs.values()) and sum(costs[size] != true[size] for size in true) <= 1
+    assert len(passes) <= len(true) + 6
 
 
 @pytest.mark.parametrize("chance", [0.001, 0.9])

@@ -72,6 +72,8 @@ def test_packing_changes_no_bit_of_a_weight_or_an_input(odd, kind, width):
     layer, x = linear.packed(weight), torch.eye(width) * (1 + 2.0**-15)
     assert isinstance(layer, kind)
     assert torch.equal(layer(x), weight.T * (1 + 2.0**-15))
+    stored = weight.bfloat16()  # as it comes from a checkpoint on disk
+    assert torch.equal(linear.packed(stored, dtype=torch.float32)(x), stored.float().T * (1 + 2.0**-15))
 
 
 def test_packed_documents_equal_each_run_alone(target):

@@ -136,8 +136,9 @@ def main(settings: Settings) -> None:
         raise Refusal("shortlist is negative: give a number of token ids, or 0 for all")
     entries = foreign_settings(path, config)
     dtype = "bfloat16" if entries else "float32"  # a target that is not written only lends its head
-    check_target(target_of(name, settings.target), whole=not entries)
-    target = Target.from_pretrained(target_of(name, settings.target), "cpu", dtype)
+    card = target_of(name, settings.target)
+    check_target(card, whole=not entries)
+    target = Target.from_pretrained(card, "cpu", dtype)
     drafter = Drafter.from_pretrained(name, target, dtype=torch.float32)
 
     path.mkdir(parents=True, exist_ok=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from target import Target
+from target.card import Card
 from target.messages import Refusal
 from tools.mnn_convert import CachedAttention, write_module
 
@@ -50,21 +50,17 @@ class TargetGraph(nn.Module):
         return attention.o_proj(CachedAttention.apply(queries, keys, values, mask))
 
 
-def check_target(name: str, whole: bool) -> None:
+def check_target(card: Card, whole: bool) -> None:
     """Before the weights load: MNN must be able to verify with it, and we to write it if the export is `whole`."""
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise Refusal(f"cannot load target {name}: give a model's folder or hub name ({cause})") from error
+    name, config = card.name, card.config
     if "linear_attention" in (getattr(config, "layer_types", None) or []):
         raise Refusal(f"MNN cannot take a rejected draft out of the recurrent layers of {name}: use sample.py")
     if not whole:
         return
     if config.model_type not in ("llama", "qwen3"):
         raise Refusal(f"only Llama and Qwen3 targets are written here, and this is {config.model_type}: {ADVICE}")
-    if getattr(config, "sliding_window", None) or config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        raise Refusal(f"{name} has sliding windows, or a RoPE that changes with the length: {ADVICE}")
+    if getattr(config, "sliding_window", None):
+        raise Refusal(f"{name} has sliding windows: {ADVICE}")
 
 
 def write_target(folder: Path, target: Target, layer_ids: list[int], bits: int) -> dict[str, Any]:

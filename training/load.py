@@ -5,7 +5,7 @@ from pathlib import Path
 from data.checkpoint import DrafterConfig, read_config
 from model import Drafter
 from target import Target
-from target.card import read_card
+from target.card import Card, read_card
 from target.messages import Refusal, say
 
 BUNDLED = Path(__file__).parent.parent / "pretrained" / "smollm2-135m"
@@ -19,7 +19,7 @@ def default_drafter(out_dir: str) -> str:
     return str(BUNDLED)
 
 
-def target_of(drafter: str, target: str | None, config: DrafterConfig | None = None) -> str:
+def target_of(drafter: str, target: str | None, config: DrafterConfig | None = None) -> Card:
     """The target that was asked for, or else the one that the drafter records. Checks the pair before any slow load."""
     config = config or read_config(drafter)
     if not (name := target or config.target):
@@ -29,7 +29,7 @@ def target_of(drafter: str, target: str | None, config: DrafterConfig | None = N
     except Refusal as error:
         raise error if target else Refusal(f"pass --target, as {drafter}'s own cannot be found: {error}") from None
     config.check_fits(card)
-    return name
+    return card
 
 
 def load_models(
@@ -37,9 +37,10 @@ def load_models(
 ) -> tuple[Target, list[Drafter]]:
     """The target, with a tokenizer, and the drafters in these folders."""
     configs = {folder: read_config(folder) for folder in drafters}
-    for folder, config in configs.items():
-        name = target_of(folder, name, config)
-    target = Target.from_pretrained(str(name), device, dtype, compile)
+    card = target_of(drafters[0], name, configs[drafters[0]]) if drafters else read_card(str(name))
+    for config in configs.values():
+        config.check_fits(card)
+    target = Target.from_pretrained(card, device, dtype, compile)
     if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer to read prompts with: add its files to that folder")
     return target, [Drafter.from_pretrained(folder, target, configs[folder]) for folder in drafters]
