@@ -46,9 +46,10 @@ def check_target(target: Any, decoder: Any, logits: Tensor, reference: Reference
     teacher = target.cap(reference[0])
     cropped = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
     masked = {getattr(cache, "window", None) for cache in decoder.caches}
+    coarsest = torch.bfloat16 if is_quantised(target.body) else target.dtype  # NF4's kernels can round an fp32 model
     if not logits.isfinite().all():
         reason = f"its logits are not finite in {target.dtype}. Use float32, or other weights"
-    elif not close(teacher, logits, max(1e-4, 4 * torch.finfo(target.dtype).eps)):
+    elif not close(teacher, logits, max(1e-4, 4 * torch.finfo(coarsest).eps)):
         reason = "its logits are not its head's on its last hidden states. Use another family, or a LoRA adapter"
     elif any(window and window < target.max_length for window in cropped - masked):
         reason = "generate heeds its sliding_window, and its attention does not. Take that key out of config.json"

@@ -1,7 +1,6 @@
 import math
 import random
 from types import SimpleNamespace
-from types import SimpleNamespace
 
 import pytest
 import torch

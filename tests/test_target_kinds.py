@@ -13,6 +13,7 @@ from ddtree import generate
 from target import Target, fast, linear
 from target.batch import Batch
 from target.card import read_card
+from target.linear import cpu_has
 from target.messages import Refusal
 from target.target import pick_device, pick_dtype
 
@@ -41,7 +42,7 @@ def decode(target):
     return text(generate(target, random_drafter(target), PROMPT, 10, tree_budget=6))
 
 
-def assert_decodes_writes_and_teaches(target):
+def assert_decodes_writes_and_teaches(target, tolerance=1e-4):
     answer = decode(target)
     assert answer == greedy(target, PROMPT, 10)
     batch, written = Batch(target, rows=2, capacity=32), []
@@ -52,7 +53,7 @@ def assert_decodes_writes_and_teaches(target):
     ids = torch.tensor([PROMPT])
     last = target.hidden_states(ids, [1])[1].requires_grad_()
     teacher = target.cap(torch.nn.functional.linear(last, target.head.weight, target.head.bias))
-    torch.testing.assert_close(teacher, target.model(ids).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(teacher, target.model(ids).logits, atol=tolerance, rtol=tolerance)
     target.head(last).sum().backward()
     assert last.grad.any()
     return answer
@@ -149,7 +150,8 @@ def test_an_adapter_is_a_target(modules, base, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scheme", ["nf4", "nf4 with the head", "int8", "compressed-tensors"])
 def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatch):
-    base = save_target(tmp_path / "base", hidden_size=128, intermediate_size=128, head_dim=32, initializer_range=0.1)
+    sizes = dict(hidden_size=128, intermediate_size=128, head_dim=32, vocab_size=288)  # NF4's bf16 kernel takes 32s
+    base = save_target(tmp_path / "base", **sizes, initializer_range=0.1)
     if scheme == "compressed-tensors":
         library = pytest.importorskip("compressed_tensors")
         model, recipe = load(base), dict(config_groups={"W8A16": ["Linear"]}, ignore=["lm_head"])
@@ -169,7 +171,8 @@ def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatc
     monkeypatch.setattr("target.decoder.speed_up", lambda *_: pytest.fail("a quantised model was packed"))
     target = Target.from_pretrained(tmp_path, "cpu")
     assert ("the text may differ" in capsys.readouterr().err) == (scheme == "int8")
-    assert_decodes_writes_and_teaches(target)
+    rounds_logits = "head" in scheme and cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
+    assert_decodes_writes_and_teaches(target, 2e-2 if rounds_logits else 1e-4)
     assert target.identity == Target.from_pretrained(tmp_path, "cpu").identity
     with pytest.raises(Refusal, match="quantised"):
         Target(target.model, compile=True)
