@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from target.long_context import attend_by_heads, suits
+
 
 def without_cudnn(device: torch.device) -> AbstractContextManager:
     """cuDNN's attention builds a plan for every new length, and our lengths change with every pass."""
@@ -80,7 +82,11 @@ class AttentionCache(nn.Module):
         stacked = query.reshape(*keys.shape[:2], -1, query.shape[-1])
         mask = tree.mask(self.window, query.shape[1] // keys.shape[1], query.dtype)
         if self.softcap is None and self.sinks is None:
-            return sdpa(stacked, keys, values, mask, scale=self.scale).reshape(query.shape).transpose(1, 2)
+            if tree.start is not None and self.window is None and suits(stacked, tree.span):
+                mixed = attend_by_heads(stacked[0], cached[0], mask[0, 0], tree.start, self.scale)
+            else:
+                mixed = sdpa(stacked, keys, values, mask, scale=self.scale)
+            return mixed.reshape(query.shape).transpose(1, 2)
         scores = (stacked @ keys.mT).float() * self.scale
         scores = mask + (scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap)
         total = scores.logsumexp(-1, keepdim=True)

@@ -46,7 +46,7 @@ def speed_up(body: Any, original: Any, head: Any, packs: Packs) -> nn.Module:
 
     with ThreadPoolExecutor(min(PACKERS, torch.get_num_threads())) as pool:  # FBGEMM packs on one thread
         packed_head = pool.submit(packs.of, head)
-        if can_fuse(body.config) and body.dtype == torch.float32:
+        if can_fuse(body.config):
             list(pool.map(fuse, range(len(body.layers))))
     pack_linears(body, packs)
     return packed_head.result()
@@ -79,9 +79,10 @@ class FusedLayer(nn.Module):
         order = torch.arange((2 * self.turned - self.heads) * self.size).view(-1, self.size)
         order[: self.turned] = order[: self.turned, pairs]
         qkv = attention.q_proj, attention.k_proj, attention.v_proj
-        self.qkv = packs.of(*qkv, gain=root * layer.input_layernorm.weight, order=order.flatten()).forward
+        first, second = (root * norm.weight.float() for norm in (layer.input_layernorm, layer.post_attention_layernorm))
+        self.qkv = packs.of(*qkv, gain=first, order=order.flatten()).forward
         self.out = packs.of(attention.o_proj).forward
-        self.gate_up = packs.of(mlp.gate_proj, mlp.up_proj, gain=root * layer.post_attention_layernorm.weight).forward
+        self.gate_up = packs.of(mlp.gate_proj, mlp.up_proj, gain=second).forward
         self.down = packs.of(mlp.down_proj).forward
         self.head_norm = None
         if hasattr(attention, "q_norm"):
@@ -90,12 +91,13 @@ class FusedLayer(nn.Module):
 
     def forward(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], tree: TreePass, **_: Any) -> Tensor:
         if tree.turns is None:
-            tree.turns = torch.complex(*position_embeddings)[:, None, :, : self.size // 2]
-        qkv = self.qkv(self._normalise(x)).view(*x.shape[:2], -1, self.size).transpose(1, 2)  # [B, all heads, N, size]
-        turned = qkv[:, : self.turned]  # queries and keys, changed in place
+            tree.turns = torch.complex(*(part.float() for part in position_embeddings))[:, None, :, : self.size // 2]
+        qkv = self.qkv(self._normalise(x)).float().view(*x.shape[:2], -1, self.size).transpose(1, 2)
+        turned = qkv[:, : self.turned]  # of [B, all heads, N, size], the queries and keys, changed in place
         if self.head_norm is not None:
             torch.mul(F.rms_norm(turned, [self.size], eps=self.eps), self.head_norm, out=turned)
         turned.view(torch.complex64).mul_(tree.turns)
+        qkv = qkv.to(x.dtype)
         mixed = self.cache.attend(qkv[:, : self.heads], qkv[:, self.heads :], tree)
         x = self.out(mixed.flatten(2)).add_(x)
         gate, up = self.gate_up(self._normalise(x)).chunk(2, dim=-1)

@@ -15,20 +15,28 @@ from torch import Tensor, nn
 from target.messages import say
 
 
-def cpu_has_bf16() -> bool:
-    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def cpu_has(feature: str) -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
 
 
 def can_pack(weight: Tensor) -> bool:
     x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
-    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bf16())
+    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has("avx512_bf16"))
     return x86 and weight.device.type == "cpu" and native
+
+
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def onednn_runs() -> bool:
+    return isinstance(packed(torch.full((1, 1), 1 / 3, device="cpu")), PackedLinear)  # fp16 would round a third
 
 
 class PlainLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, gain: Tensor | float) -> None:
         super().__init__()
-        self.packed, self.bias = weight * gain, bias
+        self.packed, self.bias = (weight * gain).to(weight.dtype), bias
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.packed, self.bias)
@@ -42,7 +50,7 @@ class PackedLinear(PlainLinear):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(self.packed, 16)  # for about 16 rows
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
+        return onednn_product(x, self.packed, self.bias)
 
 
 class HalfLinear(nn.Module):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tiny import CONFIGS, VOCAB, greedy, random_drafter, random_ids, save_target, text
 
 from ddtree import generate
-from target import Target, attention, decoder, fast, linear, ondisk
+from target import Target, attention, decoder, fast, linear, long_context, ondisk
 from target.batch import Batch
 from target.kept import KeptStates
 
@@ -30,11 +30,16 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("weights", ["packed", "packed from bf16", "plain"])
+@pytest.mark.parametrize("weights", ["packed", "packed from bf16", "plain", "by heads"])
 def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_CHUNK", 7)
     if weights == "plain":  # as on a GPU or an Arm CPU
         monkeypatch.setattr(decoder, "can_pack", lambda weight: False)
+    if weights == "by heads":  # as for a long text on an AMD CPU
+        if not linear.can_pack(torch.empty(0)):
+            pytest.skip("needs an x86 CPU")
+        for name, value in dict(SHORTEST=0, QUERIES=range(999), STEP=12, cpu_suits=linear.onednn_runs).items():
+            monkeypatch.setattr(long_context, name, value)
     target = Target(copy.deepcopy(target.model).bfloat16().float() if "bf16" in weights else target.model)
     rng = random.Random(0)
     text = rng.choices(range(4, VOCAB), k=17)
@@ -173,7 +178,23 @@ def test_a_torch_without_the_private_ops_gives_the_same_text_and_says_so(ops, da
     linear._tell_missing.cache_clear()
     target, prompt = Target(Target.from_pretrained(save_target(tmp_path), "cpu").model.bfloat16().float()), [5, 6, 7]
     assert text(generate(target, random_drafter(target), prompt, 12, tree_budget=6)) == greedy(target, prompt, 12)
+    assert linear.onednn_runs() == (len(ops) == 1)  # which long contexts ask
     assert capsys.readouterr().err.count("plainer ones are used") == len(ops)
+
+
+@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.parametrize("family", fast.FUSABLE)
+def test_fused_layers_in_bf16_are_as_near_to_fp32_as_the_models_own(family, tmp_path, monkeypatch):
+    if not linear.cpu_has("avx512_bf16"):  # plain products then stand for the packed ones
+        monkeypatch.setattr(decoder, "can_pack", lambda weight: True)
+        monkeypatch.setattr(linear, "PackedLinear", linear.PlainLinear)
+    target = Target.from_pretrained(save_target(tmp_path, family), "cpu", "bfloat16")
+    ids = torch.randint(4, VOCAB, (1, 60), generator=torch.Generator().manual_seed(0))
+    target.prefill(ids[0, :1])
+    ours = target.verify(ids[0, 1:], torch.arange(1, 60), torch.ones(59, 59, dtype=torch.bool).tril())[0]
+    assert all(isinstance(layer, fast.FusedLayer) for layer in target._decoder.body.layers)
+    theirs, truth = (model(ids).logits[0, 1:] for model in (target.model, copy.deepcopy(target.model).float()))
+    assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
 @pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")

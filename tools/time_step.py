@@ -28,7 +28,7 @@ from configurator import Settings
 from data.pack import Row
 from model import Blocks, Drafter, Recipe, block_mask, draw_anchors, place_blocks
 from target import Target
-from target.linear import cpu_has_bf16
+from target.linear import cpu_has
 from target.messages import Refusal
 from target.target import pick_device
 from tools.shapes import random_target, zlab_twin
@@ -122,7 +122,7 @@ def main(settings: Settings) -> None:
     if plain and not importlib.util.find_spec("dflash"):
         raise Refusal("the plain step needs z-lab's code: pip install dflash, or give --plain=False")
     device = pick_device(settings.device)
-    quick_bf16 = settings.dtype == "auto" and device.type == "cpu" and cpu_has_bf16()  # as train.py picks
+    quick_bf16 = settings.dtype == "auto" and device.type == "cpu" and cpu_has("avx512_bf16")  # as train.py picks
     target = random_target(settings.target, device, "bfloat16" if quick_bf16 else settings.dtype, target_layers)
     settings = settings.but(target_layer_ids=None) if target_layers else settings  # the config's may be gone
     row, rows = made_up_row(target, settings, (1,) * documents), math.ceil(settings.rows_per_step / ranks)

@@ -19,7 +19,7 @@ from model import Drafter
 from target import Target
 from target.card import Card, read_card
 from target.kept import KeptStates
-from target.linear import cpu_has_bf16
+from target.linear import cpu_has
 from target.messages import NotFound, Refusal, say
 from training.ranks import Ranks
 from training.state import Progress
@@ -27,7 +27,7 @@ from training.state import Progress
 
 def load_target(settings: Any, device: torch.device, resumed: Progress | None = None) -> Target:
     dtype = settings.dtype
-    if dtype == "auto" and device.type == "cpu" and cpu_has_bf16():  # three times as fast as fp32
+    if dtype == "auto" and device.type == "cpu" and cpu_has("avx512_bf16"):  # three times as fast as fp32
         dtype = "bfloat16"
     target = Target.from_pretrained(settings.target, device, dtype)
     target.load_weights()
