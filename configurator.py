@@ -8,6 +8,7 @@ or else of its default's. A config file is plain Python, and its names that star
 
 import ast
 import difflib
+import gc
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -15,8 +16,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from target.messages import Refusal, as_a_command, say
-from training.values import assigned, checked, declarations, is_setting, parse
+try:  # these bring in torch and transformers, whose objects the collector would walk for a second, to free none
+    gc.disable()
+    from target.messages import Refusal, as_a_command, say
+    from training.values import assigned, checked, declarations, is_setting, parse
+finally:
+    gc.freeze()
+    gc.enable()
 
 FLAG = "the command line"
 
