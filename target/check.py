@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from target.messages import Refusal
 from target.ondisk import is_on_disk
-from target.plain import has_values, is_quantised
+from target.plain import has_values, is_ordinary, is_quantised
 
 ROOT, LENGTH = 3, 8  # the texts share their tokens up to the root of the tree
 TRIES = 3  # a fault shows on every text, and a near-tie between two experts on few
@@ -46,7 +46,8 @@ def check_target(target: Any, decoder: Any, logits: Tensor, reference: Reference
     teacher = target.cap(reference[0])
     cropped = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
     masked = {getattr(cache, "window", None) for cache in decoder.caches}
-    coarsest = torch.bfloat16 if is_quantised(target.body) else target.dtype  # NF4's kernels can round an fp32 model
+    ordinary_head = all(map(is_ordinary, target._model.get_output_embeddings().parameters()))
+    coarsest = target.dtype if ordinary_head else torch.bfloat16  # NF4's kernel can round an fp32 model's logits
     if not logits.isfinite().all():
         reason = f"its logits are not finite in {target.dtype}. Use float32, or other weights"
     elif not close(teacher, logits, max(1e-4, 4 * torch.finfo(coarsest).eps)):
