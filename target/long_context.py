@@ -28,9 +28,9 @@ def attend_by_heads(queries: Tensor, entries: Tensor, mask: Tensor, past: int, s
     """Queries [heads, N, size] on a cache [2 * heads, capacity, size], through a mask [N, span] that hides no past."""
     span, mixed = mask.shape[1], []
     keys, values = entries[:, : math.ceil(span / STEP) * STEP].chunk(2)
-    hidden = F.pad(mask[:, past:], (0, keys.shape[1] - span), value=-torch.inf)
+    tree_mask = F.pad(mask[:, past:], (0, keys.shape[1] - span), value=-torch.inf)
     for query, key, value in zip(queries * scale, keys, values, strict=True):
         scores = onednn_product(query, key)
-        scores[:, past:].add_(hidden)
+        scores[:, past:].add_(tree_mask)
         mixed.append(onednn_product(torch.softmax(scores, -1, out=scores), value.T))
     return torch.stack(mixed)

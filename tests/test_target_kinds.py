@@ -13,7 +13,6 @@ from ddtree import generate
 from target import Target, fast, linear
 from target.batch import Batch
 from target.card import read_card
-from target.linear import cpu_has
 from target.messages import Refusal
 from target.target import pick_device, pick_dtype
 
@@ -171,7 +170,7 @@ def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatc
     monkeypatch.setattr("target.decoder.speed_up", lambda *_: pytest.fail("a quantised model was packed"))
     target = Target.from_pretrained(tmp_path, "cpu")
     assert ("the text may differ" in capsys.readouterr().err) == (scheme == "int8")
-    rounds_logits = "head" in scheme and cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
+    rounds_logits = "head" in scheme and linear.cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
     assert_decodes_writes_and_teaches(target, 2e-2 if rounds_logits else 1e-4)
     assert target.identity == Target.from_pretrained(tmp_path, "cpu").identity
     with pytest.raises(Refusal, match="quantised"):

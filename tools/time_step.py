@@ -28,7 +28,6 @@ from configurator import Settings
 from data.pack import Row
 from model import Blocks, Drafter, Recipe, block_mask, draw_anchors, place_blocks
 from target import Target
-from target.linear import cpu_has
 from target.messages import Refusal
 from target.target import pick_device
 from tools.shapes import random_target, zlab_twin
@@ -36,6 +35,7 @@ from tools.timing import milliseconds, peak_bytes
 from tools.workload import Step, made_up_row
 from training.scores import table
 from training.settings import check_settings
+from training.setup import training_dtype
 
 ranks = 1  # time one rank's share of the rows and of the optimiser
 documents = 4  # in each row, all of one length and all answer
@@ -122,8 +122,7 @@ def main(settings: Settings) -> None:
     if plain and not importlib.util.find_spec("dflash"):
         raise Refusal("the plain step needs z-lab's code: pip install dflash, or give --plain=False")
     device = pick_device(settings.device)
-    quick_bf16 = settings.dtype == "auto" and device.type == "cpu" and cpu_has("avx512_bf16")  # as train.py picks
-    target = random_target(settings.target, device, "bfloat16" if quick_bf16 else settings.dtype, target_layers)
+    target = random_target(settings.target, device, training_dtype(settings.dtype, device), target_layers)
     settings = settings.but(target_layer_ids=None) if target_layers else settings  # the config's may be gone
     row, rows = made_up_row(target, settings, (1,) * documents), math.ceil(settings.rows_per_step / ranks)
     print(f"{target.name}, {target.config.num_hidden_layers} layers, {target.dtype} on {target.device}")

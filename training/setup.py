@@ -25,11 +25,13 @@ from training.ranks import Ranks
 from training.state import Progress
 
 
+def training_dtype(name: str, device: torch.device) -> str:
+    """On a CPU that has it natively, `auto` is bf16, which trains three times as fast as fp32."""
+    return "bfloat16" if name == "auto" and device.type == "cpu" and cpu_has("avx512_bf16") else name
+
+
 def load_target(settings: Any, device: torch.device, resumed: Progress | None = None) -> Target:
-    dtype = settings.dtype
-    if dtype == "auto" and device.type == "cpu" and cpu_has("avx512_bf16"):  # three times as fast as fp32
-        dtype = "bfloat16"
-    target = Target.from_pretrained(settings.target, device, dtype)
+    target = Target.from_pretrained(settings.target, device, training_dtype(settings.dtype, device))
     target.load_weights()
     say(f"{target.name} runs on {target.device}, in {str(target.dtype).removeprefix('torch.')}")
     if resumed:
