@@ -25,19 +25,18 @@ import torch
 from tqdm import tqdm
 
 import configurator
+from checkpoint.locate import default_drafter
+from common.messages import Refusal, refusing
 from configurator import Settings
 from data.render import encode_opening, encode_prompt
 from ddtree import check_budget, generate
-from model import Drafter
+from evaluation.peers import F16, check_build, llama_cpp_timers, peers
+from evaluation.prompts import draw_prompts
+from evaluation.replay import Recording, write_answers
+from evaluation.scores import score_tables, table, tau
+from model import Drafter, load_models
 from target import Target, stream_text
-from target.messages import Refusal, refusing
 from target.sampling import check_sampling, read_prompt
-from training.llama_cpp import F16, check_build, llama_cpp_timers
-from training.load import default_drafter, load_models
-from training.peers import peers
-from training.prompts import draw_prompts
-from training.replay import Recording, write_answers
-from training.scores import score_tables, table, tau
 
 # the models
 drafter: str | None = None  # folders or hub names, with commas between; by default the one in out_dir

@@ -22,16 +22,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.messages import Refusal
 from extensions import Children
 from extensions.budget import AutoBudget, pass_costs
-from extensions.dice import Dice
 from extensions.graphs import make_graphs
 from extensions.lookup import WIDTH, Lookup
+from extensions.noise import GumbelNoise
 from extensions.packed import packed
 from extensions.shortlist import Shortlist
 from model import Drafter
 from target import Target
-from target.messages import Refusal
 from target.sampling import Sampler
 from target.turns import one_text_at_a_time
 
@@ -233,7 +233,7 @@ class Proposer:
             self.drafter.cache.owner = (id(self.target), self.target.sequence, self.packed.key)
             self.shortlist = Shortlist(self.drafter, self.packed.head, text)  # extension
         self.length = len(text) - 1
-        self.dice = Dice(self.target, temperature, seed)  # extension
+        self.dice = GumbelNoise(self.target, temperature, seed)  # extension
         self.lookup = Lookup(text, self.dice.luck) if self.method in ("lookup", "all") else None  # extension
         self.auto: AutoBudget | None = None
 

@@ -22,13 +22,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from data.checkpoint import SLIDING, DrafterConfig, read_config, read_weights, write_drafter
+from checkpoint.config import SLIDING, DrafterConfig
+from checkpoint.files import read_config, read_weights, write_drafter
+from checkpoint.locate import target_of
+from common.devices import send
+from common.messages import Refusal
 from extensions.dflash2 import BlockConv, Selector
 from extensions.shortlist import training_head
 from target import Target
 from target.attention import sdpa
 from target.decoder import capacity_for
-from target.target import send
+from target.info import read_info
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The layers, named as in the checkpoint
@@ -486,3 +490,17 @@ class Drafter(nn.Module):
     def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None) -> None:
         weights = {name: tensor.to("cpu", dtype) for name, tensor in self.state_dict().items()}
         write_drafter(folder, self.config, weights, self.target.config.model_type)
+
+
+def load_models(
+    drafters: list[str], name: str | None, device: str = "auto", dtype: str = "auto", compile: bool = False
+) -> tuple[Target, list[Drafter]]:
+    """The target, with a tokenizer, and the drafters in these folders."""
+    configs = {folder: read_config(folder) for folder in drafters}
+    info = target_of(drafters[0], name, configs[drafters[0]]) if drafters else read_info(str(name))
+    for config in configs.values():
+        config.check_fits(info)
+    target = Target.from_pretrained(info, device, dtype, compile)
+    if target.tokenizer is None:
+        raise Refusal(f"{target.name} has no tokenizer to read prompts with: add its files to that folder")
+    return target, [Drafter.from_pretrained(folder, target, configs[folder]) for folder in drafters]

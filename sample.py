@@ -10,20 +10,21 @@ python sample.py --target=openai-community/gpt2 --method=lookup     # needs no d
 On a terminal, the colour changes with each pass of the target.
 """
 
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import cycle
 from typing import Any
 
 import configurator
+from checkpoint.locate import default_drafter
+from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
 from data.render import encode_prompt
-from data.terminal import EXAMPLE, first_turn, show, turns
 from ddtree import check_budget, generate, needs_drafter
-from model import Drafter
+from model import Drafter, load_models
 from target import Target, stream_text
-from target.messages import say
 from target.sampling import check_sampling
-from training.load import default_drafter, load_models
 
 # the models
 drafter: str | None = None  # a folder or a hub name; by default the one in out_dir
@@ -50,6 +51,53 @@ seed: int | None = None  # repeats a sample, under any method and budget
 method = "all"  # all, conditioned, ddtree, chain, lookup or plain
 tree_budget: int | str = "auto"  # nodes a round; auto sizes each tree for this machine
 block_size: int | None = None  # lower than the drafter's own, to draft less
+
+
+EXAMPLE = "A baker makes 12 trays of 8 rolls and sells 70 of the rolls. How many rolls are left?"
+COLOURS = (36, 33, 35, 32)  # cyan, yellow, magenta, green
+
+
+def first_turn(prompt: str | None, prompt_file: str | None, chat: bool) -> str | None:
+    """From the setting, the file or standard input. If none of them has one, an example."""
+    if prompt is not None and prompt_file is not None:
+        raise Refusal("prompt and prompt_file are both set: give one of them")
+    text = prompt
+    if text is None and (prompt_file or not chat):
+        try:
+            with (
+                refusing("check prompt_file"),
+                open(prompt_file or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(prompt_file)) as file,
+            ):
+                text = "" if file.isatty() else file.read()
+        except UnicodeError as error:
+            raise Refusal(f"{prompt_file or 'standard input'} is not UTF-8 ({error}): save it as UTF-8") from None
+        text = (text if text or prompt_file else EXAMPLE).rstrip("\n")
+    if text is not None and not text.strip():
+        raise Refusal("the prompt is empty: give some text with --prompt, --prompt_file or standard input")
+    return text
+
+
+def turns(first: str | None, chat: bool) -> Iterator[str]:
+    if first:
+        yield first
+    while chat:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line := line.lstrip("\ufeff").strip():
+            yield line
+
+
+def show(pieces: Iterable[str]) -> str:
+    """Print each piece as it comes, on a terminal in the next colour. Returns the whole text."""
+    text = ""
+    for piece, colour in zip(pieces, cycle(COLOURS)):
+        text += piece
+        if sys.stdout.isatty():
+            piece = f"\033[{colour}m{escape_controls(piece)}\033[0m"
+        print(piece, end="", flush=True)
+    print(flush=True)
+    return text
 
 
 def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dict[str, Any]) -> str:

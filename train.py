@@ -16,20 +16,19 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import configurator
+from common.messages import say
 from configurator import Settings
 from data.pack import Corpus
 from model import Recipe
 from target import Target
-from target.messages import say
-from training.fit import fit_to_data, fit_to_device
-from training.folder import open_folder, saved_settings
 from training.optimizer import Optimizer
+from training.prepare import prepare_data, preview
 from training.ranks import Ranks
 from training.report import announce, conclude
 from training.run import Run
-from training.settings import check_settings
-from training.setup import build_drafter, check_inputs, keep_states, load_target, prepare_data, preview
-from training.state import Progress
+from training.settings import check_settings, fit_to_data, fit_to_device
+from training.setup import build_drafter, check_inputs, keep_states, load_target
+from training.state import Progress, open_folder, saved_settings
 from training.trial import rehearse
 
 # the run
@@ -105,17 +104,17 @@ wandb_project: str | None = None  # also log there; needs the wandb extra
 def main(settings: Settings) -> None:
     """Load the target, get the data ready, and train."""
     check_settings(settings)
-    card_only = settings.server and (settings.prepare_only or settings.show_mask)  # the server has the weights
+    needs_no_weights = settings.server and (settings.prepare_only or settings.show_mask)  # the server has the weights
 
-    with Ranks("cpu" if card_only else settings.device) as ranks, open_folder(settings, ranks) as resumed:
-        card = check_inputs(settings, resumed)
-        target = None if card_only else load_target(settings, ranks.device, resumed)
+    with Ranks("cpu" if needs_no_weights else settings.device) as ranks, open_folder(settings, ranks) as resumed:
+        info = check_inputs(settings, resumed)
+        target = None if needs_no_weights else load_target(settings, ranks.device, resumed)
         if target and not resumed:
             fit_to_device(settings, target)
         if settings.show_mask:
-            return preview(target or card, settings, ranks)
+            return preview(target or info, settings, ranks)
         if not target or settings.prepare_only:
-            return say(prepare_data(target or card, settings, ranks, Path(settings.out_dir), resumed).report)
+            return say(prepare_data(target or info, settings, ranks, Path(settings.out_dir), resumed).report)
         keep_states(target, settings, resumed)
         pace = None if resumed else rehearse(train, target, settings, ranks)  # fail now, not after hours of writing
         corpus = prepare_data(target, settings, ranks, Path(settings.out_dir), resumed)

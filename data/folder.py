@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from data.files import FULL_DISK, write_synced
+from common.files import FULL_DISK, write_synced
+from common.messages import Refusal, refusing, say
 from data.invent import fingerprint
 from data.layouts import Conversation, to_json
 from data.read import SETTINGS
-from target.messages import Refusal, refusing, say
 
 _WRITER = ("identity", "server_model")  # each is None where it is not known
 

@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from common.messages import Refusal, say
 from data.layouts import Conversation, Message
 from data.render import encode, opens_thinking, render
 from target import Target
 from target.batch import Batch
-from target.card import Card
-from target.messages import Refusal, say
+from target.info import TargetInfo
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Local:
         return {"role": "assistant", "content": text} | ({"cut_short": True} if len(tokens) == limit else {})
 
 
-def run(jobs: Iterator[Job], engine: Any, width: int, target: Card, max_length: int) -> Iterator[Conversation]:
+def run(jobs: Iterator[Job], engine: Any, width: int, target: TargetInfo, max_length: int) -> Iterator[Conversation]:
     """Keep `width` jobs busy, and yield their conversations as they finish."""
     ready: list[tuple[Job, Message | None]] = []
     waiting: dict[Job, list[int]] = {}  # the prompt that each job has with the engine
@@ -91,7 +91,7 @@ def run(jobs: Iterator[Job], engine: Any, width: int, target: Card, max_length: 
         say(f"prompts left unanswered, as {cause}: {count}")
 
 
-def encode_request(target: Card, request: Request, max_length: int) -> list[int]:
+def encode_request(target: TargetInfo, request: Request, max_length: int) -> list[int]:
     text = request.prompt if isinstance(request.prompt, str) else render(target.tokenizer, request.prompt)
     ids = encode(target.tokenizer, text, max_length)
     if not ids or max(ids) >= target.config.vocab_size:

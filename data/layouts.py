@@ -7,7 +7,7 @@ import itertools
 import json
 from typing import Any
 
-from target.messages import Refusal
+from common.messages import Refusal
 
 Fields = dict[str, Any]
 Message = dict[str, Any]

@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -21,17 +20,16 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from data.files import FULL_DISK, write_synced
+from common.files import FULL_DISK, write_synced
+from common.messages import Refusal, escape_controls, refusing, say
 from data.layouts import Conversation
 from data.read import SETTINGS, Source
 from data.render import encode_documents, is_shown_whole
-from target.messages import Refusal, refusing, say
 
 VERSION = 1
 HELD_OUT_SHARE = 0.02
 _MASK_BIT = 1 << 31
 _KEYS = 1 << 56  # hashes of prompts lie below this
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 _OPEN_ROWS = 256  # rows that the packer fills at once
 
 
@@ -296,6 +294,6 @@ def show_masks(corpus: Corpus, tokenizer: Any, count: int = 3) -> None:
         print(f"--- document {document}: {row.loss_mask.sum()} of {row.lengths[0]} tokens are in the loss mask (green)")
         tokens = zip(row.input_ids[0].tolist(), row.loss_mask[0].tolist(), strict=True)
         for learned, run in itertools.groupby(tokens, key=lambda token: token[1]):
-            text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], tokenizer.decode([token for token, _ in run]))
+            text = escape_controls(tokenizer.decode([token for token, _ in run]))
             print(f"\033[30;42m{text}\033[0m" if learned else text, end="")
         print()

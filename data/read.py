@@ -2,15 +2,19 @@
 
 import contextlib
 import glob
+import gzip
+import importlib
 import itertools
+import json
 import os
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from data import files
+from common.messages import NotFound, Refusal, refusing, say
 from data.layouts import Conversation, to_conversation, to_json
-from target.messages import NotFound, Refusal, say
 
 MAX_ROW = 4_000_000  # characters, about a million tokens
 MAX_DEPTH = 64  # levels of JSON
@@ -36,13 +40,13 @@ class Source:
         self.rows, self.skipped = 0, 0
         self.causes: list[str] = []
         self.unread: set[str] = set()
-        rows = itertools.chain.from_iterable(files.file_rows(file, 16 * MAX_ROW) for file in self.files)
-        for place, row in itertools.islice(rows if self.files else files.hub_rows(self.path, self.limit), self.limit):
+        rows = itertools.chain.from_iterable(file_rows(file, 16 * MAX_ROW) for file in self.files)
+        for place, row in itertools.islice(rows if self.files else hub_rows(self.path, self.limit), self.limit):
             self.rows += 1
             try:
                 conversation = self._convert(row, in_table=", row " in place)
             except RecursionError:
-                raise Refusal(f"{place}: {files.TOO_DEEP}, over {MAX_DEPTH} levels; remove it") from None
+                raise Refusal(f"{place}: {TOO_DEEP}, over {MAX_DEPTH} levels; remove it") from None
             except UnicodeError:
                 self.skip(place, "the text is not valid Unicode; save the file as UTF-8")
             except Refusal as error:
@@ -114,7 +118,7 @@ def _find_files(path: str) -> tuple[list[Path], list[Path]]:
     found: list[Path] = []
     for match in sorted(glob.glob(str(pattern), recursive=True)) if path else []:
         inside = map(Path, sorted(glob.glob(os.path.join(glob.escape(match), "**", "*.*"), recursive=True)))
-        readable = [file for file in inside if file.is_file() and files.suffix(file) in files.SUFFIXES]
+        readable = [file for file in inside if file.is_file() and suffix(file) in SUFFIXES]
         found += readable if os.path.isdir(match) else [Path(match)]
     found = list(dict.fromkeys(found))  # ** matches both a folder and the files in it
 
@@ -123,7 +127,7 @@ def _find_files(path: str) -> tuple[list[Path], list[Path]]:
     own = {file for file in found if _is_of_a_run(file, named)}
     if len(own) == len(found):
         raise NotFound(
-            f"{path}: no data file there; name a {', '.join(files.SUFFIXES)} or .gz file, a folder or glob of them, "
+            f"{path}: no data file there; name a {', '.join(SUFFIXES)} or .gz file, a folder or glob of them, "
             "or a hub data set as hf:owner/name[:split]"
         )
     return [file for file in found if file not in own], sorted(own)
@@ -136,7 +140,101 @@ def _is_of_a_run(file: Path, named: set[Path]) -> bool:
     if not any(map(file.match, _RUN_FILES)):
         return False
     with contextlib.suppress(Refusal):
-        for _, row in files.file_rows(file, MAX_ROW):
+        for _, row in file_rows(file, MAX_ROW):
             with contextlib.suppress(Refusal, RecursionError):
                 return not to_conversation(row)
     return True
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Files: the rows of one or of a hub data set, each after its place, and writing one so that it lasts.
+
+Rows = Iterator[tuple[str, Any]]
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".parquet")  # what is read from a folder, gzipped or not
+TOO_DEEP = "the row is nested too deeply"
+_GAP = re.compile(r"[\s,\ufeff]*")  # between rows; files joined with cat leave byte-order marks there
+
+
+def suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def file_rows(file: Path, longest: int) -> Rows:
+    """A row that has not ended after `longest` characters is an error."""
+    if suffix(file) == ".parquet":
+        yield from _parquet_rows(file)
+        return
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    # Bad bytes are let through here, to be named with the line that they are on.
+    with refusing("check data"), opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+        try:
+            yield from (_text_rows if suffix(file) == ".txt" else _json_rows)(stream, file, longest)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise Refusal(f"{file}: broken gzip file ({error}); copy or compress it again") from None
+
+
+def _text_rows(stream: TextIO, file: Path, longest: int) -> Rows:
+    for number, line in enumerate(iter(lambda: stream.readline(longest), ""), 1):
+        if len(line) == longest:
+            raise Refusal(f"{file}:{number}: a row has more than {longest:,} characters; split or remove it")
+        if line.strip():
+            yield f"{file}:{number}", line.strip()
+
+
+def _json_rows(stream: TextIO, file: Path, longest: int) -> Rows:
+    """JSON Lines, an array and indented objects are all values with gaps between them, which json takes one by one."""
+    decode = json.JSONDecoder().raw_decode
+    text, start, line, in_array = "", 0, 1, False
+    while True:
+        try:
+            if (gap := _GAP.match(text, start)) and gap.group():
+                end = gap.end()
+            elif text.startswith("]" if in_array else "[", start):
+                end, in_array = start + 1, not in_array
+            else:
+                row, end = decode(text, start)
+                yield f"{file}:{line}", row
+        except json.JSONDecodeError as error:  # the row may only go on past what has been read
+            if len(text) - start < longest and (more := stream.read(longest // 64 + len(text) - start)):
+                text, start = text[start:] + more, 0
+                continue
+            if start == len(text):
+                break
+            fault = f"line {line + error.lineno - text.count(chr(10), 0, start) - 1}: {error.msg.removesuffix(' at')}"
+            fault += f", or a row has more than {longest:,} characters" if len(text) - start >= longest else ""
+            raise Refusal(f"{file}:{line}: not JSON in UTF-8 ({fault}); fix or remove the row") from None
+        except (RecursionError, ValueError) as error:
+            cause = TOO_DEEP if isinstance(error, RecursionError) else "the row has a number with too many digits"
+            raise Refusal(f"{file}:{line}: {cause}; remove it") from None
+        line += text.count("\n", start, end)
+        start = end
+    if in_array:
+        raise Refusal(f"{file}:{line}: the JSON array has no closing ]; the file may be cut short, so copy it again")
+
+
+def _parquet_rows(file: Path) -> Rows:
+    parquet = _import_extra("pyarrow.parquet", file)
+    try:
+        rows = (row for batch in parquet.ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
+        yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{file}: broken Parquet file ({str(error)!r:.200}); copy or write it again") from None
+
+
+def hub_rows(source: str, limit: int | None) -> Rows:
+    """The source is hf:owner/name[:split[:subset]]. With a limit it is streamed, so the rest is never downloaded."""
+    _, name, split, subset, *_ = *source.split(":"), None, None
+    datasets = _import_extra("datasets", source)
+    try:
+        rows = datasets.load_dataset(name, subset, split=split or "train", **{"streaming": True} if limit else {})
+        yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    except Exception as error:  # datasets, its HTTP client and pyarrow have no class of error in common
+        raise Refusal(f"{source} cannot be loaded ({str(error)!r:.300}); check its name, split and subset") from None
+
+
+def _import_extra(module: str, source: str | Path) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Refusal(f"{source}: reading this needs an optional package; run pip install datasets") from None

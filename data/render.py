@@ -13,8 +13,8 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from common.messages import Refusal
 from data.layouts import Conversation, Message
-from target.messages import Refusal
 
 Document = tuple[list[int], list[bool]]  # token ids, loss mask
 

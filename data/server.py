@@ -12,10 +12,10 @@ from http.client import HTTPException, InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
 
+from common.messages import Refusal
 from data.jobs import Job, Request
 from data.layouts import Message
 from data.render import template_options
-from target.messages import Refusal
 
 _TIMEOUT = 3600.0  # seconds for one whole answer, with its wait in the server's queue
 _PAUSES = (1, 2, 4, 8, 16, 32, 60, 60)  # seconds before each retry

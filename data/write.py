@@ -9,18 +9,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from data.files import FULL_DISK
+from common.files import FULL_DISK
+from common.messages import Refusal, refusing, say
 from data.folder import Folder
-from data.improvise import FOLLOW_UP, improvise, is_capable, user_turn
-from data.invent import MAX_PROMPT_TOKENS, invent
+from data.invent import FOLLOW_UP, MAX_PROMPT_TOKENS, improvise, invent, is_capable, user_turn
 from data.jobs import Job, Local, Request, encode_request, run
 from data.layouts import Conversation, Message
 from data.read import Source
 from data.render import encode_prompt, render
 from data.server import Server
 from target import Target
-from target.card import Card
-from target.messages import Refusal, refusing, say
+from target.info import TargetInfo
 
 _RAW_TOOL_CALL = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{"name":')  # Qwen, Mistral, Llama
 
@@ -31,7 +30,7 @@ def needs_answers(data: str, limit: int | None = None) -> bool:
 
 
 def write_conversations(
-    target: Card,
+    target: TargetInfo,
     folder: str | Path,
     *,
     data: str | None,
@@ -52,7 +51,7 @@ def write_conversations(
 ) -> None:
     """Fill folder with `count` invented conversations, or with those of `data`, answered. Resumes where it stopped.
 
-    With a server, the target's Card will do: no weights are needed.
+    With a server, the target's TargetInfo will do: no weights are needed.
     """
     if (tokenizer := target.tokenizer) is None:
         raise Refusal(f"{target.name} has no tokenizer to write with: add its tokenizer files to that folder")
@@ -129,7 +128,7 @@ def write_filler(folder: Path, length: int) -> str:
     return str(file)
 
 
-def _survey(source: Source, target: Card, regenerate: bool) -> tuple[set[int], str]:
+def _survey(source: Source, target: TargetInfo, regenerate: bool) -> tuple[set[int], str]:
     """The rows whose first prompt the target can take, and a hash of the data."""
     rows, digest = set(), hashlib.sha256()
     has_spare_tokens = len(target.tokenizer) > target.config.vocab_size  # else there is no need to tokenise
@@ -183,7 +182,7 @@ def _answer(conversation: Conversation, regenerate: bool, request: Request) -> J
     return conversation | {"messages": messages} | ({"cut_short": cut_short} if cut_short else {})
 
 
-def _follow_up(target: Card, conversation: Conversation, request: Request, chance: random.Random) -> Job:
+def _follow_up(target: TargetInfo, conversation: Conversation, request: Request, chance: random.Random) -> Job:
     """The target plays the user again after an answer that came to its end, for as long as there is room."""
     while chance.random() < FOLLOW_UP and not ("cut_short" in conversation or _is_open(conversation["messages"])):
         messages = conversation["messages"]

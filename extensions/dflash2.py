@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.devices import send
 from extensions import Children
 from extensions.shortlist import PartialHead
-from target.target import send
 
 
 class BlockConv(nn.Module):

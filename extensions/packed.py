@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import torch.nn.functional as F
 from torch import nn
 
-from target.changes import fingerprint
-from target.linear import can_pack
-from target.linear import packed as packed_linear
+from target.inspection import weights_checksum
+from target.x86 import can_pack
+from target.x86 import packed as packed_linear
 
 
 class Packed(AbstractContextManager):
@@ -49,7 +49,7 @@ def packed(drafter: Any) -> Packed:
     if not (drafter.training or target.compile):
         linears = [module for module in drafter.modules() if _is_plain(module) and can_pack(module.weight)]
     head = target.head.weight[: drafter.config.shortlist]
-    weights = fingerprint([*drafter.parameters(), *drafter.buffers()])
+    weights = weights_checksum([*drafter.parameters(), *drafter.buffers()])
     key = hash((weights, *linears, head.shape, float(head.float().norm())))
     if drafter not in _kept or _kept[drafter].key != key:
         _kept[drafter] = Packed(drafter, linears, key)

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.devices import send
 from target import Target
-from target.target import send
 
 
 class PartialHead(NamedTuple):

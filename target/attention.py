@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from target.long_context import attend_by_heads, suits
+from target.x86 import attend_by_heads, suits
 
 
 def without_cudnn(device: torch.device) -> AbstractContextManager:

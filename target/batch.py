@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.devices import send
 from target.decoder import Taps
 from target.deltanet import Backlog, TreeDeltaNet
-from target.plain import is_plain
+from target.inspection import is_plain
 from target.sampling import Sampler
-from target.target import Target, send
+from target.target import Target
 
 GRAPHED = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")  # their passes never wait for the host, as experts do
 SPAN_STEP = 256  # a GPU reads its caches to a multiple of this length, and keeps a graph for each

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from target.messages import Refusal
+from common.devices import has_values
+from common.messages import Refusal
+from target.inspection import is_ordinary, is_quantised
 from target.ondisk import is_on_disk
-from target.plain import has_values, is_ordinary, is_quantised
 
 ROOT, LENGTH = 3, 8  # the texts share their tokens up to the root of the tree
 TRIES = 3  # a fault shows on every text, and a near-tie between two experts on few

@@ -4,18 +4,20 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from common.messages import Refusal, say
 from target.attention import SURVEY, TREE, AttentionCache, TreePass
 from target.check import TREE_DIFFERS, Reference, tree_pass_agrees
 from target.deltanet import TreeDeltaNet
 from target.fast import Packs, speed_up
-from target.linear import can_pack
-from target.messages import Refusal, say
-from target.plain import hooks_of, is_quantised
+from target.inspection import hooks_of, is_quantised
+from target.x86 import can_pack
 
 PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
 
@@ -25,7 +27,7 @@ def capacity_for(length: int) -> int:
     return max(1024, 1 << (length - 1).bit_length())
 
 
-def twin(module: Any, sharing: Sequence[object] = ()) -> Any:
+def copy_sharing_weights(module: Any, sharing: Sequence[object] = ()) -> Any:
     """A copy that shares the module's tensors, and whose layers can be swapped without touching the original."""
     return copy.deepcopy(module, {id(kept): kept for kept in (*module.parameters(), *module.buffers(), *sharing)})
 
@@ -80,7 +82,7 @@ class Decoder(nn.Module):
     def _rewire(self, body: Any, head: Any, rows: int) -> None:
         leaves = [part for part in body.modules() if not any(part.children())]  # some keep more than their parameters
         hooks = [hook for part in body.modules() for hook in hooks_of(part)]
-        self.body, self.head, self.capacity = twin(body, sharing=[*leaves, *hooks]), head, 0
+        self.body, self.head, self.capacity = copy_sharing_weights(body, sharing=[*leaves, *hooks]), head, 0
         for layer in layers_of(self.body):
             if hasattr(layer, "linear_attn"):
                 layer.linear_attn = TreeDeltaNet(layer.linear_attn, rows)
@@ -132,3 +134,56 @@ class Decoder(nn.Module):
         for cache in self.caches:
             for buffer in cache.buffers(recurse=False):
                 buffer[row] = buffer[source]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The text that the caches hold, so that a prompt which begins with it does not pay for it again.
+#
+# Attention can go back to any token. A recurrent layer cannot, so its state is copied at a few places. Most lie shortly
+# before a prompt's end: there a template rewrites the last turn, and there a new question parts from the last one.
+
+BEFORE_END = (16, 48, 128, 384, 1024)  # where a prompt's snapshots lie
+SNAPSHOTS = 2 * len(BEFORE_END)  # at most: the first prompt's, and the newest
+
+
+class History:
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.recurrent = [cache for cache in decoder.caches if isinstance(cache, TreeDeltaNet)]
+        self.tokens: list[int] = []
+        self.snapshots: dict[int, list[Tensor]] = {}  # by the number of tokens that they have seen
+        self.settled = False  # whether the recurrent state is that after `tokens`, and not halfway through a commit
+
+    def prefill(self, prompt: list[int], reuse: int, device: torch.device) -> Iterator[Tensor]:
+        """Run what the caches lack of the prompt, its last token at least. Yields as `Decoder.prefill` does."""
+        shared = len(commonprefix([self.tokens, prompt[: max(0, min(reuse, len(prompt) - 1))]]))  # type: ignore[list-item]
+        start = self._rewind(shared)
+        stops = {shared, *(len(prompt) - distance for distance in BEFORE_END)} if self.recurrent else set()
+        for begin, end in pairwise([start, *sorted(stop for stop in stops if stop > start), len(prompt)]):
+            self._snapshot()
+            self.settled = False
+            yield from self.decoder.prefill(torch.tensor(prompt[begin:end], device=device), start=begin)
+            self.extend(prompt[begin:end])
+
+    def extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.settled = True
+
+    def _states(self) -> list[Tensor]:
+        return [buffer for cache in self.recurrent for buffer in cache.buffers(recurse=False)]
+
+    def _snapshot(self) -> None:
+        if self.recurrent and self.settled:
+            self.snapshots[len(self.tokens)] = [state.clone() for state in self._states()]
+            if len(self.snapshots) > SNAPSHOTS:
+                del self.snapshots[sorted(self.snapshots)[SNAPSHOTS // 2]]
+
+    def _rewind(self, length: int) -> int:
+        """Go back to this many tokens, or to the last snapshot before them. Returns how many are left."""
+        if not (self.settled and length == len(self.tokens)):
+            self.settled = False
+            self.snapshots = {seen: states for seen, states in self.snapshots.items() if seen <= length}
+            del self.tokens[max(self.snapshots, default=0) if self.recurrent else length :]
+            for state, saved in zip(self._states(), self.snapshots.get(len(self.tokens), ()), strict=False):
+                state.copy_(saved)
+        return len(self.tokens)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from target.attention import TreePass
-from target.linear import packed
-from target.plain import is_plain
+from target.inspection import is_plain
+from target.x86 import packed
 
 FUSABLE = ("llama", "mistral", "qwen2", "qwen3")  # the families whose layers FusedLayer restates
 PACKERS = 4  # threads at most, as each holds a few copies of a matrix

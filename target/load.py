@@ -7,40 +7,39 @@ import torch
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from target.card import Card
-from target.families import quantisation_of, refusing_errors
-from target.messages import Refusal, say
+from common.messages import Refusal, refusing_errors, say
+from target.info import TargetInfo, quantisation_of
 from target.ondisk import files_to_leave, leave_on_disk
 
 # How the settings of bitsandbytes, compressed-tensors, torchao and FP8 say that activations are rounded too.
 ROUNDS_ACTIVATIONS = r"load_in_8bit': True|'input_activations': \{|DynamicActivation|'activation_scheme'"
 
 
-def load_model(card: Card, device: torch.device, dtype: torch.dtype, lean: bool = False) -> Any:
+def load_model(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean: bool = False) -> Any:
     """If `lean`, weights that decoding has no use for may be left on disk."""
-    name, config = card.name, card.whole_config
+    name, config = info.name, info.whole_config
     auto: Any = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
     scheme = quantisation_of(config)
     what = f"target {name}, quantised with {scheme.get('quant_method', 'bitsandbytes')}" if scheme else f"target {name}"
     place = {"": device} if scheme else None  # this needs accelerate, which only quantised models bring
     with refusing_errors(f"cannot load {what}: check its files, and the packages that it needs"):
         try:
-            files = files_to_leave(card, device, dtype) if lean and not scheme else {}
+            files = files_to_leave(info, device, dtype) if lean and not scheme else {}
             model, report = auto.from_pretrained(
-                card.base,
+                info.base,
                 dtype="auto" if files else dtype,
                 device_map=place,
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-            missing = {*report["missing_keys"], *(model.load_adapter(name).missing_keys if name != card.base else ())}
+            missing = {*report["missing_keys"], *(model.load_adapter(name).missing_keys if name != info.base else ())}
         except SafetensorError as error:
             raise Refusal(f"the weights of target {name} are damaged ({error}): download them again") from error
     if missing:  # transformers would leave them random
         raise Refusal(f"target {name} lacks {min(missing)}: use a whole language model")
     if files:
         if not files.keys() >= dict(model.named_parameters()).keys():  # transformers has renamed them
-            return load_model(card, device, dtype)
+            return load_model(info, device, dtype)
         leave_on_disk(model, files)
     model.name_or_path = name  # an adapter's own, and not its base's
     return model if scheme else model.to(device)

@@ -11,11 +11,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from target.card import Card, read_json
 from target.fast import can_fuse
-from target.linear import can_pack
-
-LARGE = 2**26  # layers times the square of the width, which is from about a billion parameters
+from target.info import TargetInfo, read_json
+from target.x86 import can_pack
 
 
 class OnDisk(nn.Module):
@@ -42,17 +40,17 @@ def _read(file: str, key: str) -> Tensor:
         return opened.get_tensor(key)
 
 
-def files_to_leave(card: Card, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+def files_to_leave(info: TargetInfo, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     """The file of each tensor, if this is such a target."""
-    config = card.whole_config
+    config = info.whole_config
     fast = dtype == torch.float32 and can_pack(torch.empty(0, device=device)) and can_fuse(config)
-    if not (fast and card.base == card.name and config.num_hidden_layers * config.hidden_size**2 >= LARGE):
+    if not (fast and info.base == info.name and info.is_large):
         return {}
-    if whole := cached_file(card.name, "model.safetensors", _raise_exceptions_for_missing_entries=False):
+    if whole := cached_file(info.name, "model.safetensors", _raise_exceptions_for_missing_entries=False):
         with safe_open(whole, "pt") as opened:
             return dict.fromkeys(opened.keys(), whole)
-    shards = read_json(card.name, "model.safetensors.index.json").get("weight_map", {})
-    paths: Any = {shard: cached_file(card.name, shard) for shard in set(shards.values())}
+    shards = read_json(info.name, "model.safetensors.index.json").get("weight_map", {})
+    paths: Any = {shard: cached_file(info.name, shard) for shard in set(shards.values())}
     return {key: paths[shard] for key, shard in shards.items()}
 
 

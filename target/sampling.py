@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from target.messages import Refusal
+from common.messages import Refusal
 from target.target import Target
 from target.text import StopStrings
 

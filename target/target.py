@@ -14,52 +14,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.devices import has_values, pick_device, pick_dtype, send
+from common.messages import Refusal, refusing_errors
 from target.attention import without_cudnn
-from target.card import Card, read_card
-from target.changes import digest, fingerprint, outline
 from target.check import Reference, check_target, own_logits
-from target.decoder import Decoder, Taps, capacity_for
-from target.families import refusing_errors
+from target.decoder import Decoder, History, Taps, capacity_for
 from target.fast import Packs
-from target.history import History
+from target.info import TargetInfo, read_info
+from target.inspection import digest, is_quantised, outline, plain_embedding, plain_head, weights_checksum
 from target.kept import KeptStates
 from target.load import load_model, tell_limits
-from target.messages import Refusal, say
 from target.ondisk import bring_in, left_on_disk
-from target.plain import has_values, is_quantised, plain_embedding, plain_head
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _locks: WeakKeyDictionary = WeakKeyDictionary()  # kept apart, so that a target or its drafter can be copied
 
 
-def pick_device(name: str | torch.device) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if name == "auto":
-        if accelerator.type == "cpu" and torch.backends.cuda.is_built():
-            say("PyTorch finds no working GPU, so this runs on the CPU: check the driver, or set device to cpu")
-        return accelerator
-    numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
-    if str(name) not in ("cpu", accelerator.type, *numbered):
-        raise Refusal(f"device {name} is not available: use auto or {accelerator.type}")
-    return torch.device(name)
-
-
-def pick_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 on a CUDA card that has it natively. Else it is fp32, since some models overflow in fp16."""
-    if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    if name not in (*DTYPES, *DTYPES.values()):
-        raise Refusal(f"unknown dtype {name}: use auto, {', '.join(DTYPES)}")
-    return DTYPES[name] if isinstance(name, str) else name
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device, and on CUDA do not wait. Elsewhere such a copy can read memory that is already freed."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-class Target(Card):
+class Target(TargetInfo):
     """Decodes one sequence at a time: `prefill`, then `verify` and `commit` in turns. `.model` is left untouched."""
 
     def __init__(self, model: Any, tokenizer: Any = None, compile: bool = False) -> None:
@@ -80,7 +50,7 @@ class Target(Card):
     @classmethod
     def from_pretrained(
         cls,
-        name_or_dir: str | Path | Card,
+        name_or_dir: str | Path | TargetInfo,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         compile: bool = False,
@@ -88,8 +58,8 @@ class Target(Card):
         """Load a model or an adapter, from a folder or the hub. `auto` is the accelerator if there is one."""
         device = pick_device(device)
         dtype = pick_dtype(dtype, device)
-        card = name_or_dir if isinstance(name_or_dir, Card) else read_card(name_or_dir)
-        return cls(load_model(card, device, dtype, lean=not compile), card.tokenizer, compile)
+        info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
+        return cls(load_model(info, device, dtype, lean=not compile), info.tokenizer, compile)
 
     @property
     def model(self) -> Any:
@@ -126,7 +96,7 @@ class Target(Card):
 
     def _read_marks(self) -> tuple[int, int]:
         with without_cudnn(self.device):
-            return outline(self._model), fingerprint([*self._model.parameters(), *self._model.buffers()])
+            return outline(self._model), weights_checksum([*self._model.parameters(), *self._model.buffers()])
 
     def _follow_changes(self) -> None:
         """Renew whatever was made from the model, the caches included, if it has changed since."""

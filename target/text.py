@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from target.messages import Refusal
+from common.messages import Refusal
 from target.target import Target
 
 

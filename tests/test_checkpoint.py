@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from test_model import assert_agrees, zlab_class
 from tiny import VOCAB, random_drafter, save_target
 
-from data.checkpoint import FULL, SLIDING, read_config
+from checkpoint.config import FULL, SLIDING
+from checkpoint.files import read_config
 from model import Drafter
 from target import Target
 

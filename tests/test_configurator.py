@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 import configurator
-from target.messages import Refusal
+from common.messages import Refusal
 from training.settings import check_settings
 
 SCRIPT = '''"""A script."""

@@ -6,8 +6,8 @@ from scripts import TINY, log, run
 from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
 
 from ddtree import generate
+from evaluation.replay import write_answers
 from target import Target
-from training.replay import write_answers
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROMPT = random_ids(12)

@@ -11,8 +11,8 @@ from tiny import CONFIGS, VOCAB, greedy, overfit, random_drafter, random_ids, sa
 
 import ddtree
 from ddtree import METHODS, best_first, build_tree, generate
+from evaluation.replay import Recording
 from target import Target
-from training.replay import Recording
 
 PROMPT = random_ids(11)
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from ddtree import Node
+from evaluation.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
 from extensions.budget import AutoBudget, pass_costs
 from extensions.dflash2 import Selector
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
-from training.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -12,9 +12,9 @@ from scripts import ROOT, log, run, state
 from tiny import save_target
 
 import configurator
-from data.checkpoint import read_config
+from checkpoint.files import read_config
 from data.pack import Corpus
-from training.fit import fit_to_data, fit_to_device
+from training.settings import fit_to_data, fit_to_device
 from training.state import read_progress
 
 QUICK = dict(device="cpu", eval_tokens=6, selector_rank=4, layers=1, block_size=3, target_layer_ids=[-10, -3])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import random_ids, save_target
 
-from target import Target, history
+from target import Target, decoder
 
 SYSTEM = random_ids(300)
 
@@ -41,7 +41,7 @@ def test_a_chat_pays_for_little_more_than_its_new_tokens(target):
     for turn in range(12):  # the template rewrites the end of the last prompt
         prompt = prompt[:-4] + random_ids(24, seed=2 + turn)
         assert 24 <= ran(target, prompt) <= 24 + 16
-    assert len(target._history.snapshots) <= history.SNAPSHOTS
+    assert len(target._history.snapshots) <= decoder.SNAPSHOTS
     assert 20 <= ran(target, SYSTEM + random_ids(20, seed=20)) <= 48
     assert ran(target, SYSTEM + random_ids(20, seed=21)) == 20
     assert ran(target, SYSTEM, reuse=100) >= 200

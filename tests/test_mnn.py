@@ -14,12 +14,12 @@ from tiny import CHATML, SPECIAL, VOCAB, greedy, save_target
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import configurator
-from data.checkpoint import FULL, SLIDING, DrafterConfig
+from checkpoint.config import FULL, SLIDING, DrafterConfig
 from ddtree import generate
 from model import Drafter
 from target import Target
-from tools import export_mnn, mnn_convert, time_mnn
-from tools.mnn_target import pack_tokenizer
+from tools import export_mnn, time_mnn
+from tools.export_mnn import pack_tokenizer
 
 MNN = pytest.importorskip("MNN")
 pytest.importorskip("onnx")
@@ -238,7 +238,7 @@ def test_bad_settings_and_a_failed_conversion(llama, tmp_path):
         export(drafter, drafter)
     with pytest.raises(ValueError, match="no MNN export"):
         time_mnn.load(drafter, drafting=True)
-    with patch.object(mnn_convert, "MNN_VERSION", "0.1"), pytest.raises(ValueError, match="pip install MNN==0.1"):
+    with patch.object(export_mnn, "MNN_VERSION", "0.1"), pytest.raises(ValueError, match="pip install MNN==0.1"):
         export(drafter, tmp_path)
     with patch("torch.onnx.export"), pytest.raises(ValueError, match="converter failed on llm.mnn"):
         export(drafter, tmp_path)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from tiny import VOCAB, overfit, random_drafter, random_ids, save_target
 
-from data.checkpoint import FULL, SLIDING, DrafterConfig
+from checkpoint.config import FULL, SLIDING, DrafterConfig
 from ddtree import Proposer, build_tree
 from model import (
     Drafter,

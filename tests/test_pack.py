@@ -9,10 +9,10 @@ import pytest
 import torch
 from test_render import build, chat
 
+from common.messages import Refusal
 from data import pack
 from data.pack import Corpus, show_masks, tokenize
 from data.write import write_filler
-from target.messages import Refusal
 
 TEMPLATE = (
     "{% for message in messages %}{{ raise_exception('No!') if message.role == 'tool' }}"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from common.messages import Refusal
 from data import read, read_conversations
-from target.messages import Refusal
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 QUESTION, ANSWER = "Wie spät? 几点了\u2028🙂", "NaN"

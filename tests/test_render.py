@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from common.messages import Refusal
 from data.render import encode_documents, encode_opening, encode_prompt
-from target.messages import Refusal
 
 QWEN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 FAMILIES = {  # the token that ends a turn, the first token, and the other special tokens

@@ -9,9 +9,9 @@ import transformers
 from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
 
 from ddtree import generate
+from evaluation.replay import write_answers
 from target import Target, stream_text
 from target.sampling import Sampler, gumbel
-from training.replay import write_answers
 
 PROMPT = random_ids(11)
 

@@ -9,13 +9,13 @@ import pytest
 from tiny import save_target
 
 import data.server
+from common.messages import Refusal
 from data.jobs import Request
 from data.read import read_conversations
 from data.server import Server
 from data.write import write_conversations
 from target import Target
-from target.card import read_card
-from target.messages import Refusal
+from target.info import read_info
 
 KEY = "sk-not-a-real-key"
 HELLO = Request({"messages": [{"role": "user", "content": "Hello"}]}, 8, 0.0, 0)
@@ -96,9 +96,9 @@ def test_bad_settings_are_refused(local, monkeypatch):
 
 @pytest.fixture
 def write(local, tmp_path):
-    card = read_card(save_target(tmp_path / "target"))
+    info = read_info(save_target(tmp_path / "target"))
 
-    def write(rows, target=card, **changes):
+    def write(rows, target=info, **changes):
         (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = dict(count=0, regenerate=True, max_new_tokens=8, max_length=256, temperature=0.0, thinking=0.0)
         settings |= dict(data=str(tmp_path / "data.jsonl"), batch_size=3, seed=0, server=local.url)
@@ -181,13 +181,13 @@ def test_a_capable_target_plays_the_user_too(local, write, tmp_path):
             return 200, json.dumps({"choices": [{"text": f"{words}?<|im_end|>\nand it runs on"}]})
         return completion(content=f"{words}." * (body["max_tokens"] // 32))
 
-    card, local.answer = read_card(tmp_path / "target"), answer
-    card.config.num_hidden_layers, card.config.hidden_size = 24, 2048
-    written = write([], card, data=None, count=100, max_new_tokens=64, max_length=1024, server_requests=8)
+    info, local.answer = read_info(tmp_path / "target"), answer
+    info.config.num_hidden_layers, info.config.hidden_size = 24, 2048
+    written = write([], info, data=None, count=100, max_new_tokens=64, max_length=1024, server_requests=8)
     turns = [message["content"] for messages in written for message in messages if message["role"] == "user"]
     assert len(set(turns)) == len(turns) and all(turn.endswith("words?") for turn in turns)
     assert 10 < sum(not turn.isascii() for turn in turns) < 40
     roles = [" ".join(message["role"][0] for message in messages) for messages in written]
     assert {"u a", "s u a", "u a u a"} < set(roles) and all(each.endswith("u a") for each in roles)
-    lengths = [len(card.tokenizer.apply_chat_template(messages[:-1])["input_ids"]) for messages in written]
+    lengths = [len(info.tokenizer.apply_chat_template(messages[:-1])["input_ids"]) for messages in written]
     assert 600 < max(lengths) < 1024

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from tiny import VOCAB, save_target
 from transformers import AutoConfig, Qwen3Config
 
-from data.checkpoint import FULL, SLIDING, DrafterConfig, read_config
+from checkpoint.config import FULL, SLIDING, DrafterConfig
+from checkpoint.files import read_config
 from model import Drafter
 from target import Target
 

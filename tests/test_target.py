@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tiny import CONFIGS, VOCAB, greedy, random_drafter, random_ids, save_target, text
 
 from ddtree import generate
-from target import Target, attention, decoder, fast, linear, long_context, ondisk
+from target import Target, attention, decoder, fast, x86
 from target.batch import Batch
 from target.kept import KeptStates
 
@@ -36,10 +36,10 @@ def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
     if weights == "plain":  # as on a GPU or an Arm CPU
         monkeypatch.setattr(decoder, "can_pack", lambda weight: False)
     if weights == "by heads":  # as for a long text on an AMD CPU
-        if not linear.can_pack(torch.empty(0)):
+        if not x86.can_pack(torch.empty(0)):
             pytest.skip("needs an x86 CPU")
-        for name, value in dict(SHORTEST=0, QUERIES=range(999), STEP=12, cpu_suits=linear.onednn_runs).items():
-            monkeypatch.setattr(long_context, name, value)
+        for name, value in dict(SHORTEST=0, QUERIES=range(999), STEP=12, cpu_suits=x86.onednn_runs).items():
+            monkeypatch.setattr(x86, name, value)
     target = Target(copy.deepcopy(target.model).bfloat16().float() if "bf16" in weights else target.model)
     rng = random.Random(0)
     text = rng.choices(range(4, VOCAB), k=17)
@@ -67,18 +67,18 @@ def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
 @pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs an x86 CPU")
 @pytest.mark.parametrize(
     ("odd", "kind"),
-    [(2.0**-36, linear.HalfLinear), (2.0**-40, linear.PackedLinear), (1 + 2.0**-12, linear.PackedLinear)],
+    [(2.0**-36, x86.HalfLinear), (2.0**-40, x86.PackedLinear), (1 + 2.0**-12, x86.PackedLinear)],
     ids=["fp16's smallest", "too small", "too fine"],
 )
 @pytest.mark.parametrize("width", [24, 1024], ids=["as it is", "padded"])
 def test_packing_changes_no_bit_of_a_weight_or_an_input(odd, kind, width):
     weight = torch.randn(40, width, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weight[0, :2] = torch.tensor([7.0, odd])
-    layer, x = linear.packed(weight), torch.eye(width) * (1 + 2.0**-15)
+    layer, x = x86.packed(weight), torch.eye(width) * (1 + 2.0**-15)
     assert isinstance(layer, kind)
     assert torch.equal(layer(x), weight.T * (1 + 2.0**-15))
     stored = weight.bfloat16()  # as it comes from a checkpoint on disk
-    assert torch.equal(linear.packed(stored, dtype=torch.float32)(x), stored.float().T * (1 + 2.0**-15))
+    assert torch.equal(x86.packed(stored, dtype=torch.float32)(x), stored.float().T * (1 + 2.0**-15))
 
 
 def test_packed_documents_equal_each_run_alone(target):
@@ -157,7 +157,7 @@ def test_stop_tokens_come_from_the_generation_config(tmp_path):
     assert Target.from_pretrained(tmp_path).stop_ids == [7, 9, 2]  # and the end of a turn
 
 
-@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 @pytest.mark.parametrize("damage", ["missing", "failing"])
 @pytest.mark.parametrize(
     "ops",
@@ -175,19 +175,19 @@ def test_a_torch_without_the_private_ops_gives_the_same_text_and_says_so(ops, da
             monkeypatch.setattr(torch.ops, space, object())
         else:
             monkeypatch.setattr(getattr(torch.ops, space), name, fail)
-    linear._tell_missing.cache_clear()
+    x86._tell_missing.cache_clear()
     target, prompt = Target(Target.from_pretrained(save_target(tmp_path), "cpu").model.bfloat16().float()), [5, 6, 7]
     assert text(generate(target, random_drafter(target), prompt, 12, tree_budget=6)) == greedy(target, prompt, 12)
-    assert linear.onednn_runs() == (len(ops) == 1)  # which long contexts ask
+    assert x86.onednn_runs() == (len(ops) == 1)  # which long contexts ask
     assert capsys.readouterr().err.count("plainer ones are used") == len(ops)
 
 
-@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 @pytest.mark.parametrize("family", fast.FUSABLE)
 def test_fused_layers_in_bf16_are_as_near_to_fp32_as_the_models_own(family, tmp_path, monkeypatch):
-    if not linear.cpu_has("avx512_bf16"):  # plain products then stand for the packed ones
+    if not x86.cpu_has("avx512_bf16"):  # plain products then stand for the packed ones
         monkeypatch.setattr(decoder, "can_pack", lambda weight: True)
-        monkeypatch.setattr(linear, "PackedLinear", linear.PlainLinear)
+        monkeypatch.setattr(x86, "PackedLinear", x86.PlainLinear)
     target = Target.from_pretrained(save_target(tmp_path, family), "cpu", "bfloat16")
     ids = torch.randint(4, VOCAB, (1, 60), generator=torch.Generator().manual_seed(0))
     target.prefill(ids[0, :1])
@@ -197,7 +197,7 @@ def test_fused_layers_in_bf16_are_as_near_to_fp32_as_the_models_own(family, tmp_
     assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 
 
-@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 @pytest.mark.parametrize(
     ("family", "stored", "shard"),
     [("llama", "bfloat16", "1GB"), ("qwen2", "bfloat16", "20KB"), ("qwen3", "float32", "1GB")],
@@ -208,7 +208,7 @@ def test_weights_left_on_disk_decode_alike_and_come_in_when_asked_for(family, st
     config = tmp_path / "model" / "config.json"
     config.write_text(config.read_text().replace('"float32"', '"bfloat16"'))  # the files count, not what this says
     whole, prompt = Target.from_pretrained(tmp_path / "model", "cpu"), list(range(5, 25))
-    monkeypatch.setattr(ondisk, "LARGE", 0)
+    monkeypatch.setattr("target.info.LARGE", 0)
     lean = Target.from_pretrained(tmp_path / "model", "cpu")
 
     assert torch.equal(lean.prefill(prompt)[0], whole.prefill(prompt)[0])
@@ -222,9 +222,9 @@ def test_weights_left_on_disk_decode_alike_and_come_in_when_asked_for(family, st
     assert text(generate(lean, None, prompt, 12)) == greedy(whole, prompt, 12)
 
 
-@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 def test_a_target_on_disk_whose_tree_pass_is_wrong_is_refused_before_its_first_token(tmp_path, monkeypatch):
-    monkeypatch.setattr(ondisk, "LARGE", 0)
+    monkeypatch.setattr("target.info.LARGE", 0)
     monkeypatch.setattr(attention.TreePass, "mask", lambda *_: None)  # so nodes see their siblings
     with pytest.raises(ValueError, match="tree pass differs"):
         next(generate(Target.from_pretrained(save_target(tmp_path), "cpu"), None, [5, 6], 4))
@@ -241,7 +241,7 @@ def test_a_sliding_layer_reads_its_window_and_not_the_whole_cache(tmp_path, monk
     assert max(spans) == 16 + 6 - 1
 
 
-@pytest.mark.skipif(not linear.can_pack(torch.empty(0)), reason="needs an x86 CPU")
+@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 def test_batches_and_decoding_share_one_packed_copy(tmp_path, monkeypatch):
     target = Target.from_pretrained(save_target(tmp_path), "cpu")
     Batch(target, 2, 16)

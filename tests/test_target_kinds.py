@@ -9,12 +9,12 @@ import transformers
 from tiny import CHATML, OTHERS, greedy, random_drafter, random_ids, save_target, text
 from torch._subclasses import FakeTensorMode
 
+from common.devices import pick_device, pick_dtype
+from common.messages import Refusal
 from ddtree import generate
-from target import Target, fast, linear
+from target import Target, fast, x86
 from target.batch import Batch
-from target.card import read_card
-from target.messages import Refusal
-from target.target import pick_device, pick_dtype
+from target.info import read_info
 
 PROMPT = random_ids(20)
 
@@ -86,7 +86,7 @@ def test_the_check_tells_rounding_from_state_outside_attention(dtype, tmp_path):
 
 def test_a_fast_path_that_is_slightly_wrong_is_left(base, monkeypatch, capsys):
     target = Target.from_pretrained(base, "cpu")
-    if not linear.can_pack(target.head.weight):
+    if not x86.can_pack(target.head.weight):
         pytest.skip("needs an x86 CPU")
     packed = fast.packed
     monkeypatch.setattr(fast, "packed", lambda weight, *rest, **more: packed(weight * 1.001, *rest, **more))
@@ -170,7 +170,7 @@ def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatc
     monkeypatch.setattr("target.decoder.speed_up", lambda *_: pytest.fail("a quantised model was packed"))
     target = Target.from_pretrained(tmp_path, "cpu")
     assert ("the text may differ" in capsys.readouterr().err) == (scheme == "int8")
-    rounds_logits = "head" in scheme and linear.cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
+    rounds_logits = "head" in scheme and x86.cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
     assert_decodes_writes_and_teaches(target, 2e-2 if rounds_logits else 1e-4)
     assert target.identity == Target.from_pretrained(tmp_path, "cpu").identity
     with pytest.raises(Refusal, match="quantised"):
@@ -178,8 +178,8 @@ def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatc
 
 
 def card_of(folder):
-    card, target = read_card(folder), Target.from_pretrained(folder, "cpu")
-    facts = [(each.stop_ids, each.max_length, each.tokenizer.chat_template) for each in (card, target)]
+    info, target = read_info(folder), Target.from_pretrained(folder, "cpu")
+    facts = [(each.stop_ids, each.max_length, each.tokenizer.chat_template) for each in (info, target)]
     assert facts[0] == facts[1]
     return target
 

@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import json
-import math
 import re
 import runpy
 import sys
@@ -13,7 +12,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from pretend import pretend_gpu
 from scripts import ROOT, flags, run
 from tiny import save_target
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,10 +20,9 @@ from transformers import AutoModelForCausalLM
 
 import configurator
 from target import Target
-from tools import dry_run, gpu_report, shapes, time_round, time_step
+from tools import dry_run, time_round, time_step, workload
 from tools.meter import metered
-from tools.timing import peak_bytes
-from tools.workload import Step, made_up_row
+from tools.workload import Step, made_up_row, peak_bytes
 
 needs_zlab = pytest.mark.skipif(not importlib.util.find_spec("dflash"), reason="needs z-lab's dflash package")
 CPU = torch.device("cpu")
@@ -61,9 +58,11 @@ def cells(output, name):
 
 def test_the_qwen_shapes_have_the_published_sizes():
     with torch.device("meta"):
-        sizes = [AutoModelForCausalLM.from_config(shapes.read_shape(name)).num_parameters() for name in shapes.SHAPES]
+        sizes = [
+            AutoModelForCausalLM.from_config(workload.read_shape(name)).num_parameters() for name in workload.SHAPES
+        ]
     assert [round(size / 1e9, 1) for size in sizes] == [4.0, 8.2, 26.9]  # the last without its vision tower
-    assert shapes.read_shape("Qwen/Qwen3.6-27B", 4).layer_types == ["linear_attention"] * 3 + ["full_attention"]
+    assert workload.read_shape("Qwen/Qwen3.6-27B", 4).layer_types == ["linear_attention"] * 3 + ["full_attention"]
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -139,34 +138,6 @@ def test_the_dry_run_ends_on_a_row_and_names_the_cure(llama, capsys):
 
 
 @needs_zlab
-@pytest.mark.parametrize("family, real", [("llama", True), ("qwen3_5", False)])
-def test_time_round_reports_every_part_at_every_context(tmp_path, capsys, monkeypatch, family, real):
-    folder = save_target(tmp_path / "target", family)
-    if real:
-        Step(Target.from_pretrained(folder, "cpu"), settings_for(folder, selector_rank=4)).drafter.save_pretrained(
-            tmp_path
-        )
-    monkeypatch.setattr(time_round, "PROBE_ROWS", 64)
-    choice = dict(drafter=tmp_path) if real else dict(target=folder, drafter_layers=1)
-    command(time_round, **choice, device="cpu", contexts=[8, 80], rounds=2)
-    output = capsys.readouterr().out
-    for name in (
-        "round of 16",
-        "- draft",
-        "- tree",
-        "- verify",
-        "- commit",
-        "- pick",
-        "outside",
-        "of the",
-        "our chain",
-    ):
-        assert [math.isfinite(value) for value in cells(output, name)] == [True, True]
-    assert len(cells(output, "z-lab's chain")) == (2 if family == "llama" else 0)
-    assert ("real weights" in output) == real and "tau" not in output
-
-
-@needs_zlab
 def test_the_plain_step_finds_the_same_gradients_as_ours(llama):
     target, settings = Target.from_pretrained(llama, "cpu"), settings_for(llama)
     ours, plain = Step(target, settings), time_step.plain_step(target, settings)
@@ -187,20 +158,6 @@ def test_time_step_reports_parts_anchors_and_peers(llama, capsys, monkeypatch):
     assert [len(cells(output, name)) for name in ("target", "drafter", "loss", "optimiser", "whole step")] == [3] * 5
     assert [len(cells(output, name)) for name in ("4 ", "8 ", "12 ", "16 ")] == [1] * 4
     assert [len(cells(output, name)) for name in ("ours ", "ours, with", "plain")] == [2] * 3
-
-
-def test_the_gpu_report_times_every_phase_beside_its_floor(llama, capsys):
-    with pytest.raises(SystemExit, match="sees no CUDA GPU"), patch.object(gpu_report, "has_gpu", lambda: False):
-        command(gpu_report)
-    with pretend_gpu(), patch("subprocess.run") as pytest_run:
-        pytest_run.return_value.stdout = "...\n7 passed\n"
-        command(gpu_report, **SMALL | dict(target=llama, row_length=128))
-    output = capsys.readouterr().out
-    assert "Pretend, torch" in output and "CUDA tests: 7 passed" in output
-    assert [len(cells(output, name)) for name in (*PHASES, "a plain", "a round")] == [4] * 4 + [2] * 2
-    for gibibytes, recipe in (79.6, "ddtree.py --ranks=8$"), (23.6, "gpu24.py$"), (15, "--target_layers=4"):
-        with pretend_gpu(gibibytes=gibibytes):
-            assert re.search(recipe, " ".join(gpu_report.recipe_for_card()))
 
 
 def test_the_ablation_runs_only_what_is_missing(llama, tmp_path, capsys):

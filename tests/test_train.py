@@ -16,7 +16,7 @@ from tiny import random_drafter, save_target
 import training.evaluate
 import training.run
 import training.state
-from data.checkpoint import read_config
+from checkpoint.files import read_config
 from model import Drafter
 from target import Target
 

@@ -12,16 +12,15 @@ import pytest
 from tiny import greedy, save_target
 
 import data.write
+from common.messages import Refusal
 from data.folder import Folder
-from data.improvise import is_capable
-from data.invent import fingerprint, invent
+from data.invent import fingerprint, invent, is_capable
 from data.jobs import Local
 from data.pack import Corpus, tokenize
 from data.read import read_conversations
 from data.write import needs_answers, write_conversations
 from target import Target
-from target.card import read_card
-from target.messages import Refusal
+from target.info import read_info
 
 SETTINGS = dict(
     data=None, count=6, regenerate=False, max_new_tokens=8, max_length=512, temperature=0.0, thinking=0.0,
@@ -251,9 +250,9 @@ def test_the_first_releases_folder_is_taken_up_after_a_move(tmp_path):
 
 @pytest.mark.parametrize("layers, width, capable", [(30, 576, False), (32, 960, False), (24, 2048, True)])
 def test_which_targets_are_capable(tmp_path, layers, width, capable):
-    card = read_card(save_target(tmp_path))
-    card.config.num_hidden_layers, card.config.hidden_size = layers, width  # SmolLM2's three sizes
-    assert is_capable(card) == capable
+    info = read_info(save_target(tmp_path))
+    info.config.num_hidden_layers, info.config.hidden_size = layers, width  # SmolLM2's three sizes
+    assert is_capable(info) == capable
 
 
 def test_a_gibberish_target_finishes_from_an_open_turn_too(target, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from data.checkpoint import FULL, SLIDING, DrafterConfig
+from checkpoint.config import FULL, SLIDING, DrafterConfig
 from model import Drafter
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|spare|>"]

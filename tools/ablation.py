@@ -15,13 +15,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import configurator
+from common.messages import Refusal
 from configurator import Settings
-from target.messages import Refusal
+from evaluation.scores import table
 from train import train
+from training.prepare import prepare_data
 from training.ranks import Ranks
-from training.scores import table
 from training.settings import check_settings
-from training.setup import check_inputs, load_target, prepare_data
+from training.setup import check_inputs, load_target
 
 out_dir = "out-ablation"  # for the data, the results and the table
 minutes = 2.5  # of steps in a run

@@ -13,17 +13,16 @@ from collections import Counter
 import torch
 
 import configurator
+from common.devices import release_memory
+from common.messages import Refusal
 from configurator import Settings
+from evaluation.scores import table
 from target import Target
 from target.batch import Batch
 from target.deltanet import Backlog
-from target.messages import Refusal
 from tools.meter import Meter, metered
-from tools.shapes import random_target
-from tools.workload import Step, full_batch, made_up_row
-from training.scores import table
+from tools.workload import Step, full_batch, made_up_row, random_target
 from training.settings import check_settings
-from training.setup import release_memory
 
 ranks = 1  # GPUs, over all nodes
 allowance = 3.0  # GiB that no tensor accounts for: the CUDA context, NCCL's buffers and the kernels' workspaces

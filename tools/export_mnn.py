@@ -5,23 +5,253 @@ python -m tools.export_mnn --drafter=out --folder=model --bits=8  # into a folde
 """
 
 import json
+import struct
+import subprocess
 import sys
+import warnings
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import configurator
+from checkpoint.config import DrafterConfig
+from checkpoint.files import read_config
+from checkpoint.locate import default_drafter, target_of
+from common.messages import Refusal
 from configurator import Settings
-from data.checkpoint import DrafterConfig, read_config
 from model import Drafter, block_mask
 from target import Target
-from target.messages import Refusal
-from tools.mnn_convert import check_installed, write_module
-from tools.mnn_target import ADVICE, check_target, write_target
-from training.load import default_drafter, target_of
+from target.info import TargetInfo
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A PyTorch module becomes an MNN file: traced to ONNX, then put through MNN's native converter.
+
+MNN_VERSION = "3.6.1"  # later sources have another drafter interface
+OPSET = 15
+
+
+def check_installed() -> None:
+    advice = f"pip install MNN=={MNN_VERSION} onnx"
+    try:
+        installed, _ = metadata.version("MNN"), metadata.version("onnx")
+    except metadata.PackageNotFoundError as error:
+        raise Refusal(f"the package {error.name} is missing: {advice}") from error
+    if installed != MNN_VERSION:
+        raise Refusal(f"MNN {installed} is installed, but this is written for {MNN_VERSION}: {advice}")
+
+
+class CachedAttention(torch.autograd.Function):
+    """Marks the place of MNN's causal attention, which owns the cache. A trace needs only the shape of its result."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        return queries.flatten(2)  # [1, S, heads, size] -> [1, S, heads * size]
+
+    @staticmethod
+    def symbolic(graph: Any, *inputs: Any) -> Any:
+        return graph.op("nanodflash::CachedAttention", *inputs).setType(inputs[0].type().with_sizes([1, None, None]))
+
+
+def write_module(
+    path: Path,
+    module: nn.Module,
+    inputs: dict[str, Tensor],
+    outputs: list[str],
+    varying: dict[str, list[int]],
+    bits: int,
+) -> None:
+    """Write the graph to `path` and its weights beside it. `varying` names the axes whose length changes."""
+    torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, OPSET)
+    torch.onnx.register_custom_op_symbolic("aten::__iand_", lambda graph, *pair: graph.op("And", *pair), OPSET)
+    with TemporaryDirectory(dir=path.parent) as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
+        traced = Path(scratch, "traced.onnx")
+        torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            str(traced),
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_axes=varying,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+        options = ["--allowCustomOp", "--saveExternalData"]
+        if bits < 32:
+            options += ["--fp16"] if bits == 16 else [f"--weightQuantBits={bits}", "--weightQuantBlock=64"]
+        _convert("ONNX", traced, "--MNNModel", path, scratch, *options)
+        if b"CachedAttention" in path.read_bytes():
+            _insert_attention(path, scratch)
+
+
+def _insert_attention(path: Path, scratch: str) -> None:
+    """ONNX cannot name MNN's attention, but the graph's JSON form can. The weights stay in their own file."""
+    listing = Path(scratch, "graph.json")
+    _convert("MNN", path, "--JsonFile", listing, scratch)
+    graph = json.loads(listing.read_text())
+    for op in graph["oplists"]:
+        if op.get("main", {}).get("type") == "CachedAttention":
+            op.update(type="Attention", main_type="AttentionParam", main={"kv_cache": True})
+    listing.write_text(json.dumps(graph))
+    _convert("JSON", listing, "--MNNModel", path, scratch)
+
+
+def _rms_norm(graph: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    """ONNX at this opset has none. MNN fuses this spelling into one operation."""
+    two, one = (graph.op("Constant", value_t=torch.tensor(value)) for value in (2.0, 1.0))
+    variance = graph.op("ReduceMean", graph.op("Pow", x, two), axes_i=[-1])
+    floor = graph.op("Constant", value_t=eps.node().t("value").float())
+    scale = graph.op("Div", one, graph.op("Sqrt", graph.op("Add", variance, floor)))
+    return graph.op("Mul", weight, graph.op("Mul", x, scale))
+
+
+def _convert(kind: str, source: Path, flag: str, result: Path, scratch: str, *options: str) -> None:
+    """The `mnnconvert` command installs a package and reports usage, so this calls the library behind it.
+
+    That is loud, leaves files where it runs and returns True on failure: it gets a process and a folder of its own.
+    """
+    result.unlink(missing_ok=True)
+    command = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
+    command += ["-f", kind, "--modelFile", str(source), flag, str(result), *options]
+    run = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+    if run.returncode or not result.exists():
+        said = " ".join((run.stdout + run.stderr).split())[-300:]
+        raise Refusal(f"MNN's converter failed on {result.name} ({said}): check for free memory and disk space")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A Llama or Qwen3 target and its tokenizer, in the files that MNN's runtime reads.
+
+ADVICE = "export it with MNN's llmexport.py --dflash_path, as in docs/mnn.md, and give that folder as --folder"
+
+
+class TargetGraph(nn.Module):
+    """transformers' own layers around MNN's attention."""
+
+    def __init__(self, target: Target, layer_ids: list[int]) -> None:
+        super().__init__()
+        self.body, self.head, self.layer_ids = target.body, target.head, layer_ids
+
+    def forward(self, embeddings: Tensor, mask: Tensor, positions: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits from position `first` on, and the tapped states [1, S, K*H]."""
+        x = embeddings.reshape(1, -1, self.body.config.hidden_size)
+        rotary = self.body.rotary_emb
+        # the converter's JSON keeps six decimals, so the frequencies go through it a million times larger
+        angles = (positions[..., None].float() * 1e-6) * (rotary.inv_freq.repeat(2) * 1e6)
+        rope = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+        outputs = []
+        for layer in self.body.layers:
+            x = x + self._attend(layer.self_attn, layer.input_layernorm(x), rope, mask)
+            x = x + layer.mlp(layer.post_attention_layernorm(x))
+            outputs.append(x)
+        logits = self.head(self.body.norm(x[:, first.long() :]))
+        return logits, torch.cat([outputs[i] for i in self.layer_ids], dim=-1)
+
+    def _attend(self, attention: Any, x: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor) -> Tensor:
+        queries, keys, values = (
+            projection(x).reshape(1, -1, projection.out_features // attention.head_dim, attention.head_dim)
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        if hasattr(attention, "q_norm"):  # Qwen3
+            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
+        queries, keys = apply_rotary_pos_emb(queries, keys, *rope, unsqueeze_dim=2)
+        return attention.o_proj(CachedAttention.apply(queries, keys, values, mask))
+
+
+def check_target(info: TargetInfo, whole: bool) -> None:
+    """Before the weights load: MNN must be able to verify with it, and we to write it if the export is `whole`."""
+    name, config = info.name, info.config
+    if "linear_attention" in (getattr(config, "layer_types", None) or []):
+        raise Refusal(f"MNN cannot take a rejected draft out of the recurrent layers of {name}: use sample.py")
+    if not whole:
+        return
+    if config.model_type not in ("llama", "qwen3"):
+        raise Refusal(f"only Llama and Qwen3 targets are written here, and this is {config.model_type}: {ADVICE}")
+    if getattr(config, "sliding_window", None):
+        raise Refusal(f"{name} has sliding windows: {ADVICE}")
+
+
+def write_target(folder: Path, target: Target, layer_ids: list[int], bits: int) -> dict[str, Any]:
+    """Returns the target's entries for config.json."""
+    config = target.config
+    if target.tokenizer is None:
+        raise Refusal(f"{target.name} has no tokenizer, and MNN needs one: add its files to that folder")
+    (folder / "tokenizer.mtok").write_bytes(pack_tokenizer(target.tokenizer, target.stop_ids))
+    target.embedding.weight.bfloat16().view(torch.int16).numpy().tofile(folder / "embeddings_bf16.bin")
+    sizes = {"hidden_size": config.hidden_size, "layer_nums": config.num_hidden_layers, "attention_mask": "float"}
+    (folder / "llm_config.json").write_text(json.dumps(sizes, indent=2) + "\n")
+
+    inputs = {
+        "input_ids": torch.zeros(3, 1, config.hidden_size),  # embeddings, in spite of the name
+        "attention_mask": torch.zeros(1, 1, 3, 3),
+        "position_ids": torch.arange(3, dtype=torch.int32)[None],
+        "logits_index": torch.tensor([-1], dtype=torch.int32),
+    }
+    varying = {"input_ids": [0], "attention_mask": [2, 3], "position_ids": [1]}
+    write_module(folder / "llm.mnn", TargetGraph(target, layer_ids), inputs, ["logits", "hidden_states"], varying, bits)
+    return {
+        "llm_model": "llm.mnn",
+        "llm_weight": "llm.mnn.weight",
+        "tokenizer_file": "tokenizer.mtok",
+        "backend_type": "cpu",
+        "sampler_type": "greedy",  # MNN verifies greedily, whatever picked the first token
+        "precision": "high",
+        "memory": "high",  # "low" quantises activations, and then the text can differ from plain decoding
+        "jinja": {"context": {"enable_thinking": False}},  # as MNN has it with a drafter, so also without one
+    }
+
+
+def pack_tokenizer(tokenizer: Any, stop_ids: list[int]) -> bytes:
+    """A byte-level BPE tokenizer as an .mtok file: three lines of text, then little-endian records, each tagged."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    kinds = [(spec[part] or {}).get("type") for part in ("normalizer", "model", "decoder")]
+    if kinds not in ([None, "BPE", "ByteLevel"], ["NFC", "BPE", "ByteLevel"]):
+        raise Refusal(f"the target's tokenizer is not plain byte-level BPE: {ADVICE}")
+    prefix = [] if tokenizer.chat_template else tokenizer.encode("")  # a template writes the start token itself
+    header = f"430 4\n0 {len(stop_ids)} {len(prefix)}\n{' '.join(map(str, stop_ids + prefix))}\n"
+    records = [header.encode(), b"\0", _pack_splitter(spec["pre_tokenizer"] or {})]  # 0: no normaliser
+
+    ids, merges, added = tokenizer.get_vocab(), spec["model"]["merges"], spec["added_tokens"]
+    silent = {token["id"] for token in added} & {*stop_ids}  # MNN would print a stop token that was drafted
+    spellings = {index: text for text, index in ids.items() if index not in silent}
+    vocabulary = sorted((spellings.get(index, ""), index) for index in range(max(ids.values()) + 1))
+    records.append(struct.pack("<BIBBI", 0, len(vocabulary), False, False, len(merges)))  # 0: BPE
+    records += [_pack_text(text) + struct.pack("<I", index) for text, index in vocabulary]
+    pairs = sorted((ids[left], ids[right], rank) for rank, (left, right) in enumerate(merges))
+    records += [struct.pack("<III", *pair) for pair in pairs]
+
+    records.append(struct.pack("<BI", 0, len(added)))  # 0: the byte-level decoder
+    for token in added:
+        records.append(struct.pack("<IBBB", token["id"], token["special"], token["lstrip"], token["rstrip"]))
+        records.append(_pack_text(token["content"]))
+    records.append(_pack_text(tokenizer.get_chat_template() if tokenizer.chat_template else "", length="<I"))
+    records += [_pack_text(tokenizer.eos_token or ""), b"\0", _pack_text(tokenizer.bos_token or "")]  # 0: no flags
+    return b"".join(records)
+
+
+def _pack_splitter(splitter: dict[str, Any]) -> bytes:
+    match splitter:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return bytes([1, splitter["use_regex"]])
+        case {"type": "Digits", "individual_digits": True}:
+            return bytes([2, True])
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return bytes([4]) + _pack_text(pattern) + bytes([0, 0])
+        case {"type": "Sequence", "pretokenizers": steps}:
+            return struct.pack("<BI", 6, len(steps)) + b"".join(map(_pack_splitter, steps))
+    raise Refusal(f"the target's tokenizer splits text in an unsupported way ({splitter}): {ADVICE}")
+
+
+def _pack_text(text: str, length: str = "<H") -> bytes:
+    return struct.pack(length, len(text.encode())) + text.encode()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Write a folder that MNN's DFlash runtime loads. docs/mnn.md has the details.
 
 # the models
 drafter: str | None = None  # a folder or a hub name; by default the one in out_dir
@@ -136,9 +366,9 @@ def main(settings: Settings) -> None:
         raise Refusal("shortlist is negative: give a number of token ids, or 0 for all")
     entries = foreign_settings(path, config)
     dtype = "bfloat16" if entries else "float32"  # a target that is not written only lends its head
-    card = target_of(name, settings.target)
-    check_target(card, whole=not entries)
-    target = Target.from_pretrained(card, "cpu", dtype)
+    info = target_of(name, settings.target)
+    check_target(info, whole=not entries)
+    target = Target.from_pretrained(info, "cpu", dtype)
     drafter = Drafter.from_pretrained(name, target, dtype=torch.float32)
 
     path.mkdir(parents=True, exist_ok=True)

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 import configurator
+from checkpoint.locate import BUNDLED
 from configurator import Settings
 from data.render import encode_prompt
-from data.terminal import EXAMPLE
 from ddtree import Proposer, Tree, generate
-from model import block_mask
+from model import block_mask, load_models
+from sample import EXAMPLE
 from target import stream_text
-from training.load import BUNDLED, load_models
 
 drafter: str | None = None  # by default the bundled one
 picture = "rounds.svg"  # where the answer goes; the other two are printed

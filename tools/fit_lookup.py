@@ -16,10 +16,9 @@ import configurator
 from configurator import Settings
 from data.pack import Corpus, Row
 from ddtree import Proposer
+from evaluation.scores import loops, table
 from extensions.lookup import ALONE, WITH_DRAFTER, Lookup
-from model import Drafter
-from training.load import load_models
-from training.scores import loops, table
+from model import Drafter, load_models
 
 drafter = "out"  # a folder or a hub name
 tokens = "out/tokens"  # the corpus that train.py wrote

@@ -13,17 +13,14 @@ import torch
 import transformers
 
 import configurator
+from common.devices import pick_device, release_memory
+from common.messages import Refusal
 from configurator import Settings
+from evaluation.scores import table
 from target.deltanet import Backlog
-from target.messages import Refusal
-from target.target import pick_device
 from tools.dry_run import GIB, forecast
-from tools.shapes import random_target
 from tools.time_round import make_prompt, time_round
-from tools.timing import milliseconds
-from tools.workload import Step, full_batch, made_up_row
-from training.scores import table
-from training.setup import release_memory
+from tools.workload import Step, full_batch, made_up_row, milliseconds, random_target
 
 ranks = 1  # hold one rank's share of the optimiser
 target_layers: int | None = None  # keep only this many of the target's layers

@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import configurator
+from common.messages import refusing
 from configurator import Settings
-from target.messages import refusing
 
 results = "out/bench.json"  # what bench.py wrote
 folder = "out"  # for speed.png and depth.png

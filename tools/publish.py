@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import configurator
+from checkpoint.config import DrafterConfig
+from checkpoint.files import read_config, read_weights, write_drafter
+from common.messages import Refusal
 from configurator import Settings
-from data.checkpoint import DrafterConfig, read_config, read_weights, write_drafter
-from target.card import read_card
-from target.messages import Refusal
-from training.scores import table
+from evaluation.scores import table
+from target.info import read_info
 from training.state import Progress, read_progress
 
 out_dir = "out"  # where train.py left its drafter
@@ -87,7 +88,7 @@ def main(settings: Settings) -> None:
     run = read_progress(Path(out_dir)) if Path(out_dir, "state", "progress.json").exists() else None
     weights, family = read_weights(out_dir), None
     with suppress(Refusal):  # only the notes on serving need it
-        family = read_card(str(config.target)).config.model_type
+        family = read_info(str(config.target)).config.model_type
 
     public = target or (config.target if HUB_NAME.fullmatch(config.target or "") else None)
     config = replace(config, target=public)

@@ -12,17 +12,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import configurator
+from common.messages import Refusal
 from configurator import Settings
 from data import read_conversations
 from data.render import encode_opening
+from evaluation.scores import table, tau, tau_interval
 from model import Drafter
-from target.messages import Refusal
 from train import train
 from training.evaluate import Evaluator
+from training.prepare import prepare_data
 from training.ranks import Ranks
-from training.scores import table, tau, tau_interval
 from training.settings import check_settings
-from training.setup import check_inputs, keep_states, load_target, prepare_data
+from training.setup import check_inputs, keep_states, load_target
 
 minutes = 5.0  # from loading the target to the last step
 prompts = str(Path(__file__).with_name("tuning.jsonl"))  # to score on; these are model-written, and for tuning

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import configurator
+from common.messages import Refusal
 from configurator import Settings
-from target.messages import Refusal
-from tools.mnn_convert import check_installed
+from tools.export_mnn import check_installed
 
 folder = "out/mnn"  # what tools.export_mnn wrote
 prompts: list[str] | None = None  # by default three examples

@@ -22,18 +22,16 @@ from unittest.mock import patch
 import torch
 
 import configurator
+from checkpoint.config import FULL, SLIDING, DrafterConfig
+from common.devices import pick_device
+from common.messages import Refusal
 from configurator import Settings
-from data.checkpoint import FULL, SLIDING, DrafterConfig
 from ddtree import Proposer, generate, needs_drafter
-from model import Drafter
+from evaluation.scores import table
+from model import Drafter, load_models
 from target import Target
 from target.decoder import layers_of
-from target.messages import Refusal
-from target.target import pick_device
-from tools.shapes import random_target, zlab_twin
-from tools.timing import clock, milliseconds
-from training.load import load_models
-from training.scores import table
+from tools.workload import clock, milliseconds, random_target, zlab_drafter
 
 # the models
 target: str | None = None  # a hub name or a folder; by default the drafter's, or else Qwen/Qwen3-8B
@@ -95,7 +93,7 @@ def time_zlab(drafter: Drafter, prompt: list[int], rounds: int) -> float:
     """A round of z-lab's loop, which runs from one pass of the target to the next."""
     from dflash.model import dflash_generate
 
-    target, theirs, starts = drafter.target, zlab_twin(drafter).eval(), []
+    target, theirs, starts = drafter.target, zlab_drafter(drafter).eval(), []
 
     def note(*_: Any) -> None:
         starts.append(clock())
@@ -157,8 +155,7 @@ def main(settings: Settings) -> None:
     target.load_weights()
     target.stop_ids, budget = [], BUDGETS.get(target.name, 16) if tree_budget is None else tree_budget
     bandwidth = bytes_a_millisecond(target.device)
-    recurrent = "linear_attention" in (getattr(target.config, "layer_types", None) or ())
-    if not (with_zlab := not recurrent and importlib.util.find_spec("dflash")):
+    if not (with_zlab := not target.is_recurrent and importlib.util.find_spec("dflash")):
         print("z-lab's code is left out: it needs the dflash package, and a target with no recurrent layers")
 
     lines: dict[str, dict] = defaultdict(dict)

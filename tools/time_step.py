@@ -24,16 +24,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import configurator
+from common.devices import pick_device
+from common.messages import Refusal
 from configurator import Settings
 from data.pack import Row
+from evaluation.scores import table
 from model import Blocks, Drafter, Recipe, block_mask, draw_anchors, place_blocks
 from target import Target
-from target.messages import Refusal
-from target.target import pick_device
-from tools.shapes import random_target, zlab_twin
-from tools.timing import milliseconds, peak_bytes
-from tools.workload import Step, made_up_row
-from training.scores import table
+from tools.workload import Step, made_up_row, milliseconds, peak_bytes, random_target, zlab_drafter
 from training.settings import check_settings
 from training.setup import training_dtype
 
@@ -61,7 +59,7 @@ def run_plainly(theirs: Any, drafter: Drafter, tapped: Tensor, blocks: Blocks, r
 
 def plain_step(target: Target, settings: Settings) -> Step:
     step = Step(target, settings.but(shortlist=0, selector_rank=0, chunk_anchors=settings.max_anchors, recompute=False))
-    vars(step.drafter)["run_row"] = partial(run_plainly, zlab_twin(step.drafter), step.drafter)
+    vars(step.drafter)["run_row"] = partial(run_plainly, zlab_drafter(step.drafter), step.drafter)
     return step
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-OURS = "bench|configurator|data|ddtree|extensions|model|sample|target|tools|train|training"
+OURS = "bench|checkpoint|common|configurator|data|ddtree|evaluation|extensions|model|sample|target|tools|train|training"
 AS_THEY_ARE = ("config/*.py", "pretrained/*/*", "tools/*.jsonl")
 MOVED = {"tools/api.py": "__init__.py", "tools/launcher.py": "__main__.py"}
 

@@ -1,1 +1,1 @@
-"""What the scripts lean on: a run's set-up, ranks, state and log, and the scores of a drafter."""
+"""What keeps a run alive: set-up, ranks, the optimiser, saved state and the log."""

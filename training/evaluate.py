@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from common.messages import Refusal
 from data import read_conversations
 from data.pack import Corpus, Row
 from data.render import encode_opening
+from evaluation.replay import Recording, plain_loss, write_answers
+from evaluation.scores import tau, tau_interval
 from model import Cache, Drafter
-from target.card import Card
-from target.messages import Refusal
+from target.info import TargetInfo
 from training.ranks import Ranks
-from training.replay import Recording, plain_loss, write_answers
-from training.scores import tau, tau_interval
 
 
 def held_out_prompts(corpus: Corpus, count: int) -> list[list[int]]:
@@ -28,7 +28,7 @@ def _prompt_of(row: Row, turn: int) -> list[int]:
     return ids[: starts[turn % len(starts)] if starts else min(32, len(ids) - 1)]  # plain text is all answer
 
 
-def given_prompts(target: Card, settings: Any) -> list[list[int]]:
+def given_prompts(target: TargetInfo, settings: Any) -> list[list[int]]:
     """Those of eval_data that fit. Its share `thinking` is spread evenly."""
     share, prompts = settings.thinking, []
     for i, conversation in enumerate(islice(read_conversations(settings.eval_data), settings.eval_prompts)):

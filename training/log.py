@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from target.messages import LEADER, say
+from common.messages import LEADER, say
 from training.state import Progress
 
 

@@ -27,7 +27,9 @@ class Optimizer:
         muon = partial(Muon, dtype=drafter.target.dtype, steps=settings.muon_steps)
         for_matrices = partial(muon if settings.optimizer == "muon" else adamw, weight_decay=settings.weight_decay)
         kinds: Any = [(matrices, for_matrices, 1.0), (others, adamw, 1.0), (codebooks, adamw, settings.codebook_boost)]
-        self.parts = {ranks.shard(Mastered, some, inner=inner, lr=0.0): boost for some, inner, boost in kinds if some}
+        self.parts = {
+            ranks.shard(MasterWeights, some, inner=inner, lr=0.0): boost for some, inner, boost in kinds if some
+        }
         for parameter in drafter.parameters():
             parameter.data = parameter.data.to(drafter.target.dtype)
             if parameter.requires_grad:  # from the start, so that DDP makes it a view of a bucket and not a copy
@@ -46,7 +48,7 @@ class Optimizer:
                 yield weight, master, local.inner.state[master]
 
 
-class Mastered(torch.optim.Optimizer):
+class MasterWeights(torch.optim.Optimizer):
     def __init__(self, parameters: Any, inner: Callable, lr: float) -> None:
         super().__init__(parameters, dict(lr=lr))
         self.masters = {weight: weight.detach() for weight in self.param_groups[0]["params"]}

@@ -4,14 +4,14 @@ import math
 from datetime import timedelta
 from typing import Any
 
+from common.messages import say
 from data.pack import Corpus
+from evaluation.scores import paired_difference, tau, tau_interval
 from model import Drafter
 from target import Target
-from target.messages import say
 from training.evaluate import row_loss
+from training.prepare import must_write
 from training.run import Run
-from training.scores import paired_difference, tau, tau_interval
-from training.setup import must_write
 from training.trial import Pace
 
 FEWEST_STEPS, FEWEST_TOKENS = 100, 5_000  # for a new drafter

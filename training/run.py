@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.devices import release_memory
+from common.messages import Refusal, say
 from data.pack import Corpus, Row
 from model import Drafter
-from target.messages import Refusal, say
 from training.evaluate import Evaluator, given_prompts, held_out_prompts
-from training.folder import clear_run
 from training.log import Log
 from training.optimizer import Optimizer
-from training.ranks import Ranks
-from training.setup import release_memory
-from training.state import Progress, load_state, save_state
-from training.stop import caught_signals
+from training.ranks import Ranks, caught_signals
+from training.state import Progress, clear_run, load_state, save_state
 
 IDLE = Row(torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, 2, dtype=torch.bool), torch.tensor([2]))  # no loss
 EVALUATIONS = 10  # in a run, unless eval_interval is given

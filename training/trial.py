@@ -8,12 +8,13 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.devices import release_memory
+from common.messages import Refusal, say
 from data.write import write_filler
 from target import Target
-from target.messages import Refusal, say
+from training.prepare import tokenized
 from training.ranks import Ranks
 from training.run import Run
-from training.setup import release_memory, tokenized
 
 
 class Pace(NamedTuple):

@@ -13,7 +13,7 @@ CAUTION = 0.25  # a sample is harder to guess than the argmax, so the logits are
 MEAN_NOISE = 0.5772
 
 
-class Dice:
+class GumbelNoise:
     """Those of one text. Its tokens are counted from the start of the answer."""
 
     def __init__(self, target: Target, temperature: float = 0.0, seed: int = 0) -> None:

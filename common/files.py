@@ -1,8 +1,8 @@
-"""Safetensors files that survive a power cut, and show when they have not: each holds a checksum of its tensors."""
+"""Files that survive a power cut. Those of tensors hold a checksum, and so show when they have not."""
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         save_file(tensors, path, {"format": "pt", "crc32_sum": str(checksum)})
     except SafetensorError as error:  # a full disk, for one
         raise OSError(error) from error
-    flush(path)
+    _sync(path)
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -33,10 +33,19 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise SafetensorError(f"{path.name} does not match its checksum")
 
 
-def flush(path: Path) -> None:
+def _sync(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
+
+
+FULL_DISK = "check that out_dir can be written and has room, then run again; nothing is lost"
+
+
+def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
+    with file.open(mode) as stream:
+        stream.writelines(pieces)
+    _sync(file)

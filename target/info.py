@@ -5,14 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import cached_file, is_peft_available
 
-from target.families import check_supported, refusing_errors, ropes_of
-from target.messages import Refusal
+from common.messages import Refusal, refusing_errors
+
+LARGE = 60e6  # layers times the square of the width
 
 
-class Card:
+class TargetInfo:
     def __init__(self, name: str, config: Any, generation_config: Any, tokenizer: Any, base: str = "") -> None:
         check_supported(name, config)
         self.name, self.config, self.tokenizer = name, config.get_text_config(), tokenizer
@@ -26,6 +34,16 @@ class Card:
             others = [*stated, tokenizer.eos_token_id, *_end_of_turn(tokenizer)]
             stops = stops + [token for token in others if token in tokenizer.added_tokens_decoder]
         self.stop_ids: list[int] = list(dict.fromkeys(stops))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers carry a state from token to token, in place of a KV cache."""
+        return "linear_attention" in (getattr(self.config, "layer_types", None) or ())
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has about a billion parameters or more."""
+        return self.config.num_hidden_layers * self.config.hidden_size**2 >= LARGE
 
 
 def _listed(ids: int | list[int] | None) -> list[int]:
@@ -48,7 +66,7 @@ def _end_of_turn(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer.encode(after, add_special_tokens=False) if tokenizer.decode(token).strip()][:1]
 
 
-def read_card(name_or_dir: str | Path) -> Card:
+def read_info(name_or_dir: str | Path) -> TargetInfo:
     """Quick, so that a target that will not do is refused before its weights are downloaded."""
     folder = Path(name_or_dir).expanduser()
     name = str(folder.resolve() if folder.is_dir() else name_or_dir)
@@ -63,7 +81,7 @@ def read_card(name_or_dir: str | Path) -> Card:
             GenerationConfig(**rules) if rules else GenerationConfig.from_model_config(read_json(base, "config.json"))
         )
         tokenizer = _read_tokenizer(list(dict.fromkeys([base, name])))
-    return Card(name, config, rules, tokenizer, base)
+    return TargetInfo(name, config, rules, tokenizer, base)
 
 
 def _read_tokenizer(names: list[str]) -> Any:
@@ -88,3 +106,47 @@ def _text(name: str, file: str) -> str:
 
 def read_json(name: str, file: str) -> Any:
     return json.loads(_text(name, file) or "{}")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# What a config rules out: above all what goes wrong only in long texts. check.py tries the rest on the weights.
+
+DELTANET = ("qwen3_5_text", "qwen3_5_moe_text")  # the families whose linear attention deltanet.py restates
+
+
+def quantisation_of(config: Any) -> dict:
+    scheme: Any = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", {}
+    )
+    return scheme.to_dict() if hasattr(scheme, "to_dict") else scheme or {}
+
+
+def ropes_of(text: Any) -> list[dict]:
+    rope = getattr(text, "rope_parameters", None) or {}
+    return [value for value in rope.values() if isinstance(value, dict)] or [rope]  # Gemma has one per layer type
+
+
+def check_supported(name: str, config: Any) -> None:
+    text = config.get_text_config()
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    classes: list[Any] = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    known = {"full_attention", "sliding_attention", *(["linear_attention"] if text.model_type in DELTANET else [])}
+    unknown = set(getattr(text, "layer_types", None) or ()) - known
+    scheme = quantisation_of(config).get("quant_method")
+    if not classes or config.is_encoder_decoder:
+        reason = f"{config.model_type} is not a causal language model. Use one that is"
+    elif unknown:
+        reason = f"the {min(unknown)} layers of {text.model_type} have no tree pass. Use another family"
+    elif not (classes[0]._can_set_attn_implementation() and hasattr(text, "max_position_embeddings")):
+        reason = f"{text.model_type} does not use transformers' attention interface. Use another family"
+    elif any(rope.get("rope_type") in ("dynamic", "longrope") for rope in ropes_of(text)):
+        reason = "its RoPE changes with the length of a pass. Use a target with fixed RoPE scaling"
+    elif getattr(text, "attention_chunk_size", None) or getattr(text, "attn_temperature_tuning", None):
+        reason = f"the attention of {text.model_type} changes along a long text. Use another family"
+    elif getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        reason = "its attention is bidirectional. Use a causal language model"
+    elif scheme and not any(known.startswith(scheme) for known in AUTO_QUANTIZER_MAPPING):
+        reason = f"it is quantised with {scheme}, which transformers cannot read. Use another checkpoint of it"
+    else:
+        return
+    raise Refusal(f"cannot use {name} as a target: {reason}")

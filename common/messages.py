@@ -3,10 +3,13 @@
 import errno
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from textwrap import shorten
 
+import torch
 from torch import OutOfMemoryError
 from tqdm import tqdm
 
@@ -51,6 +54,22 @@ def as_a_command(spare: str) -> Iterator[None]:
         sys.exit("error: " + " ".join(str(error).split()))
 
 
+def escape_controls(text: str) -> str:
+    """Spell out the control characters that a terminal would obey. Tabs and newlines stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
+
+
 def say(text: str) -> None:
     if LEADER:
         tqdm.write(text, sys.stderr)
+
+
+@contextmanager
+def refusing_errors(message: str) -> Iterator[None]:
+    """Around other libraries' work on a checkpoint, which can fail in any way."""
+    try:
+        yield
+    except (Refusal, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Refusal(f"{message} ({type(error).__name__}: {shorten(str(error), 200)})") from error

@@ -6,7 +6,7 @@ A key that is read wrongly leaves the text right and halves tau. So each one is 
 from collections.abc import Iterator
 from typing import Any
 
-from target.messages import Refusal, say
+from common.messages import Refusal, say
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 from typing import Any
 
+from common.messages import Refusal
 from data import read_conversations
-from target.messages import Refusal
 
 BUILT_IN = {  # model-written
     "chat": ["How can I make a small flat feel bigger?", "Explain to a child why the seasons change."],

@@ -1,0 +1,1 @@
+"""A drafter on disk: its config, its files, and what each engine accepts."""

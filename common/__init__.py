@@ -1,0 +1,1 @@
+"""What any other folder may use: errors and notices, devices, CUDA graphs, and safe writes."""

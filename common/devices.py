@@ -1,0 +1,53 @@
+"""Which device and dtype to use, and what they can do."""
+
+import gc
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from common.messages import Refusal, say
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name == "auto":
+        if accelerator.type == "cpu" and torch.backends.cuda.is_built():
+            say("PyTorch finds no working GPU, so this runs on the CPU: check the driver, or set device to cpu")
+        return accelerator
+    numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
+    if str(name) not in ("cpu", accelerator.type, *numbered):
+        raise Refusal(f"device {name} is not available: use auto or {accelerator.type}")
+    return torch.device(name)
+
+
+def pick_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 on a GPU that has it natively. Else it is fp32, since some models overflow in fp16."""
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    if name not in (*DTYPES, *DTYPES.values()):
+        raise Refusal(f"unknown dtype {name}: use auto, {', '.join(DTYPES)}")
+    return DTYPES[name] if isinstance(name, str) else name
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device, and on CUDA do not wait. Elsewhere such a copy can read memory that is already freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def cpu_has(feature: str) -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False in a dry run, where there are only shapes."""
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def release_memory() -> None:
+    """Or CUDA's allocator keeps it in pieces of sizes that training has no use for."""
+    gc.collect()
+    torch.cuda.empty_cache()

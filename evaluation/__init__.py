@@ -1,0 +1,1 @@
+"""How good a drafter is: prompts, replay, scores, and the peers that bench.py times."""
