@@ -75,10 +75,12 @@ class Attention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.hidden_size, config.num_attention_heads * config.head_dim, bias=False)
-        self.k_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * config.head_dim, bias=False)
-        self.v_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * config.head_dim, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * config.head_dim, config.hidden_size, bias=False)
+        query_size = config.num_attention_heads * config.head_dim
+        key_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_size, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, key_size, bias=config.attention_bias)
+        self.o_proj = nn.Linear(query_size, config.hidden_size, bias=config.attention_bias)
         self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
         self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
 
@@ -278,7 +280,7 @@ class Drafter(nn.Module):
     def __init__(self, config: DrafterConfig, target: Target) -> None:
         super().__init__()
         config.check_fits(target)
-        self.config = config
+        self.config = config.with_embedding_scale(target)
         self.target = target  # not a Module, so its embedding and head never become our parameters
         self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -481,15 +483,16 @@ class Drafter(nn.Module):
     ) -> "Drafter":
         """Load from a folder or the hub, onto the target's device and by default in its dtype."""
         config = config or read_config(name_or_dir)
-        with torch.device("meta"):
+        with torch.device("meta"):  # the checkpoint replaces every weight, so none is initialised
+            drafter = cls(config, target)
+        if list(drafter.buffers()):  # but it need not hold a buffer
             drafter = cls(config, target)
         config.note_if_trained_for_another(target)
         drafter.load_state_dict(read_weights(name_or_dir, like=drafter.state_dict()), assign=True)
         return drafter.to(target.device, dtype or target.dtype).eval()
 
     def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None) -> None:
-        weights = {name: tensor.to("cpu", dtype) for name, tensor in self.state_dict().items()}
-        write_drafter(folder, self.config, weights, self.target.config.model_type)
+        write_drafter(folder, self.config, self.state_dict(), self.target.config.model_type, dtype)
 
 
 def load_models(

@@ -42,6 +42,7 @@ seed = 0  # for the weights, the written data, and the order of rows, anchors an
 fit = True  # replace the defaults below with what suits the device and the data, and print the changes
 # data
 data: str | None = None  # conversations: a file, folder, glob or hf:owner/name; None has the target write some
+fields: str | None = None  # the fields of a row that hold the prompt and the answer, if unusual: "problem,solution"
 regenerate = False  # replace the answers in data with the target's own; prompts with none always get them
 conversations = 2000  # how many the target writes when there is no data; given along with data, the most to take
 max_new_tokens = 512  # the longest answer that it writes

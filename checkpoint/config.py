@@ -13,6 +13,7 @@ from target import Target
 from target.info import TargetInfo
 
 FORMAT = 1
+UNSTATED = 0.0  # the input_embedding_scale of another trainer's config.json that has none: the target decides
 DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 
@@ -32,6 +33,7 @@ class DrafterConfig:
     num_key_value_heads: int
     head_dim: int
     intermediate_size: int
+    attention_bias: bool = False
     sliding_window: int | None = None
     is_causal: bool | None = None  # inside a block; by default, sliding layers are and full layers are not
     rope_theta: float = 10000.0
@@ -106,6 +108,23 @@ class DrafterConfig:
             del borrowed["mask_token_id"]
         return replace(self, **borrowed)
 
+    def with_embedding_scale(self, target: TargetInfo) -> "DrafterConfig":
+        """Settle a scale that config.json leaves unstated.
+
+        Published drafters for Gemma 4 take the embeddings as that target scales them. All others take the raw rows.
+        """
+        if self.input_embedding_scale != UNSTATED:
+            return self
+        family = target.config.model_type
+        if family.startswith("gemma4"):
+            return replace(self, input_embedding_scale=math.sqrt(self.hidden_size))
+        if family.startswith("gemma"):  # z-lab's PyTorch and MLX code disagree here
+            say(
+                "The drafter does not state its dflash_config.input_embedding_scale, so it gets the raw embeddings. "
+                f"If it was trained on scaled ones, set that key to {math.sqrt(self.hidden_size):.6g}"
+            )
+        return replace(self, input_embedding_scale=1.0)
+
     def check_fits(self, target: TargetInfo) -> None:
         needed = (self.hidden_size, self.num_target_layers, self.vocab_size)
         given = (target.config.hidden_size, target.config.num_hidden_layers, target.config.vocab_size)
@@ -143,7 +162,7 @@ class DrafterConfig:
         flat = asdict(self)
         dflash2, scales = ({key: flat.pop(key) for key in keys} for keys in (DFLASH2_KEYS, SCALE_KEYS))
         nested = {key: flat.pop(key) for key in ("target_layer_ids", "mask_token_id")} | {"block_size": self.block_size}
-        nested |= {key: value for key, value in scales.items() if value not in (None, 1.0)}
+        nested |= {key: value for key, value in scales.items() if value not in (None, 1.0, UNSTATED)}
         ours = {"format": FORMAT} | {key: flat.pop(key) for key in ("target", "target_identity", "shortlist")}
         ours = {key: value for key, value in ours.items() if value is not None}
         if self.selector_rank:
@@ -157,7 +176,6 @@ class DrafterConfig:
             "num_hidden_layers": len(self.layer_types),
             "use_sliding_window": SLIDING in self.layer_types,  # without it, Qwen3Config drops the window
             "hidden_act": "silu",
-            "attention_bias": False,
             "tie_word_embeddings": False,
             "dflash_config": nested,
             "nanodflash": ours,
@@ -169,6 +187,8 @@ class DrafterConfig:
             raise Refusal("a newer nanodflash saved it: upgrade")
         flat = translate(stored, known={field.name for field in fields(cls)}) | stored.get("nanodflash", {})
         flat.setdefault("target_layer_ids", spread_layers(flat.get("num_target_layers", 0), len(flat["layer_types"])))
+        if "nanodflash" not in stored:
+            flat.setdefault("input_embedding_scale", UNSTATED)
         if missing := [field.name for field in fields(cls) if field.default is MISSING and field.name not in flat]:
             raise Refusal(f"it is not a DFlash drafter, as its config.json lacks {', '.join(missing)}: give one")
         return cls(**{field.name: flat[field.name] for field in fields(cls) if field.name in flat})

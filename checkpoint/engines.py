@@ -17,7 +17,7 @@ NEUTRAL: dict[str, tuple] = {
     "partial_rotary_factor": (1,),
     "rope_type": ("default", "yarn", "linear", "llama3"),
     **dict.fromkeys(("is_neox_style", "rope_is_neox_style", "attention_value_scale", "logit_scale"), (1,)),
-    **dict.fromkeys(("attention_bias", "mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), (False,)),
+    **dict.fromkeys(("mlp_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), (False,)),
     **dict.fromkeys(("sample_from_anchor", "shift_label", "use_gemma_norm", "attention_k_eq_v"), (False,)),
     **dict.fromkeys(("attn_logit_softcapping", "rope_interleave", "markov_rank", "fc_norm", "num_experts"), (0,)),
     "use_aux_hidden_state": (True,),
@@ -26,7 +26,15 @@ NEUTRAL: dict[str, tuple] = {
     "quantization_config": (),
     "full_attention": (),  # RoPE by type of layer
 }
-TRANSLATED = {"causal", "use_swa", "swa_window_size", "no_rope_layers", "target_hidden_size", "draft_vocab_size"}
+TRANSLATED = {
+    "causal",
+    "causal_head",
+    "use_swa",
+    "swa_window_size",
+    "no_rope_layers",
+    "target_hidden_size",
+    "draft_vocab_size",
+}
 # The targets whose layers llama.cpp can tap, of those that we run.
 LLAMA_CPP_TAPS = ("llama", "mistral", "mixtral", "qwen3", "gemma4", "gpt_oss", "granite")
 
@@ -60,6 +68,8 @@ def translate(stored: dict[str, Any], known: set[str]) -> dict[str, Any]:
     flat.setdefault("head_dim", 128)
     if "causal" in flat:
         flat.setdefault("is_causal", bool(flat["causal"]))
+    if flat.get("causal_head"):  # JetSpec's
+        flat.setdefault("is_causal", True)
     if flat.get("use_swa") and SLIDING not in flat["layer_types"]:  # all slide, and stay bidirectional
         flat |= {"layer_types": [SLIDING] * depth, "is_causal": flat.get("is_causal", False)}
     flat["sliding_window"] = flat.get("swa_window_size", flat.get("sliding_window"))

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor
@@ -49,9 +50,19 @@ def read_weights(name_or_dir: str | Path, like: dict[str, Tensor] | None = None)
     return weights
 
 
-def write_drafter(folder: str | Path, config: DrafterConfig, weights: dict[str, Tensor], family: str | None) -> None:
+def write_drafter(
+    folder: str | Path,
+    config: DrafterConfig,
+    weights: dict[str, Tensor],
+    family: str | None,
+    dtype: torch.dtype | None = None,
+) -> None:
     """Both files are written whole before either replaces an old one. `family` is the target's model_type."""
     folder = Path(folder).expanduser()
+    weights = {  # copies, since safetensors refuses tied weights
+        name: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
+        for name, tensor in weights.items()
+    }
     stored: dict[str, Any] = config.to_json() | {"dtype": str(weights["norm.weight"].dtype).removeprefix("torch.")}
     if family and family.startswith("gemma4"):  # or llama.cpp would scale the embeddings as Gemma does
         stored["dflash_config"]["input_embedding_scale"] = config.input_embedding_scale

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from test_model import assert_agrees, zlab_class
 from tiny import VOCAB, random_drafter, save_target
+from transformers import AutoConfig
 
 from checkpoint.config import FULL, SLIDING
 from checkpoint.files import read_config
@@ -38,6 +39,8 @@ BY_DEPTH = dict(layer_types=None, use_sliding_window=True, sliding_window=4, max
     "nested, top, in_zlabs_words",
     [
         (dict(causal=True), {}, dict(is_causal=True)),
+        (dict(causal_head=True), {}, dict(is_causal=True)),
+        (dict(causal_head=False), {}, {}),
         (dict(causal=False), SLIDES, SLIDES | dict(is_causal=False)),
         (dict(use_swa=True, swa_window_size=4), {}, SLIDES | dict(is_causal=False)),
         ({}, BY_DEPTH, BY_DEPTH),
@@ -61,7 +64,7 @@ def test_a_key_is_honoured_and_survives_fine_tuning(target, nested, top, in_zlab
     dict(
         sample_from_anchor=True, partial_rotary_factor=0.5, is_neox_style=False, rope_is_neox_style=False,
         no_rope_layers=[1, 0], attention_value_scale=0.7, use_gemma_norm=True, projector_type="domino",
-        hidden_act="gelu", attention_bias=True, draft_vocab_size=100, speculators_model_type="dflash",
+        hidden_act="gelu", mlp_bias=True, draft_vocab_size=100, speculators_model_type="dflash",
         rope_type="dynamic", architectures=["DSparkDraftModel"],
     ).items(),
 )  # fmt: skip
@@ -98,3 +101,32 @@ def test_a_selector_gains_rows_for_added_tokens(target, tmp_path):
     new = Drafter.from_pretrained(tmp_path / "drafter", larger, old.config.retargeted(larger))
     codebook = new.candidate_selector.successor_codebook
     assert torch.equal(codebook[:VOCAB], old.candidate_selector.successor_codebook) and not codebook[VOCAB:].any()
+
+
+def test_attention_biases_as_in_the_drafters_for_gpt_oss(target, tmp_path):
+    config = AutoConfig.from_pretrained(published(target, tmp_path / "plain"), attention_bias=True)
+    theirs = zlab_class("dflash")(config).eval()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = Drafter.from_pretrained(tmp_path / "theirs", target)
+    assert_agrees(ours, theirs)
+    ours.save_pretrained(tmp_path / "ours")
+    assert_agrees(ours, zlab_class("dflash").from_pretrained(tmp_path / "ours"))
+
+
+def test_a_published_drafter_for_gemma_4_takes_the_targets_scaled_embeddings_and_ours_the_raw_rows(tmp_path):
+    gemma = Target.from_pretrained(save_target(tmp_path / "target", "gemma4"), "cpu")
+    ids = torch.arange(4, 9)
+    rows = gemma.embedding.weight[ids]
+    ours = Drafter.from_pretrained(published(gemma, tmp_path / "stated"), gemma)
+    assert ours.config.input_embedding_scale == 1
+
+    stored = json.loads((tmp_path / "stated" / "config.json").read_text())
+    del stored["dflash_config"]["input_embedding_scale"]
+    (tmp_path / "stated" / "config.json").write_text(json.dumps(stored))
+    silent = Drafter.from_pretrained(tmp_path / "stated", gemma)
+    torch.testing.assert_close(rows * silent.config.input_embedding_scale, gemma.model.get_input_embeddings()(ids))
+    silent.save_pretrained(tmp_path / "tuned")
+    assert read_config(tmp_path / "tuned") == silent.config

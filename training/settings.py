@@ -26,7 +26,7 @@ MOST = dict(
 # For the life of a run: the drafter's shape, the optimiser, and all that made the rows and their order.
 FIXED = """block_size layers sliding_layers sliding_window target_layer_ids mask_token_id intermediate_size
     selector_rank selector_top_k shortlist optimizer seed row_length regenerate conversations max_new_tokens
-    temperature thinking pack_length"""
+    temperature thinking pack_length fields"""
 
 
 def check_settings(settings: Any) -> None:
