@@ -29,11 +29,20 @@ _BEFORE_PROMPT = ("context", "contexts", "passage", "document", "documents", "ar
 _AFTER_PROMPT = ("instruction", "question", "query", "input", "choices", "options")
 
 
-def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation, set[str]]:
+def to_conversation(row: Any, first_release: bool = False, fields: str | None = None) -> tuple[Conversation, set[str]]:
     """A row in our shape, and the names of its fields that were not read.
 
     With first_release, only what release 0.1 read: the hashes that it stored can be checked in no other way.
     """
+    if fields:
+        paths = [path.split(".") for path in fields.lower().split(",")]
+        values = []
+        for path in paths:
+            value = row
+            for key in path:
+                value = _fields(value, key).get(key)
+            values.append(value)
+        row = dict(zip(("prompt", "completion"), values, strict=False))
     row = _fields({"prompt": row} if isinstance(row, str) else row, "a row")
     keys, chat = list(row), _take(row, "messages", "conversations", "conversation")
     turns = [_fields(turn, "a message") for turn in (_parsed(chat, list, "messages") if chat else _pairs(row))]
@@ -53,9 +62,9 @@ def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation
     if "category" in row:
         conversation["category"] = str(row.pop("category"))
     options = _parsed(row.pop("chat_template_kwargs", None) or {}, dict, "chat_template_kwargs")
-    for key, fields in itertools.product(("enable_thinking", "thinking"), (row, options)):
-        if isinstance(fields.get(key), bool):
-            conversation["thinking"] = fields.pop(key)
+    for key, holder in itertools.product(("enable_thinking", "thinking"), (row, options)):
+        if isinstance(holder.get(key), bool):
+            conversation["thinking"] = holder.pop(key)
     if cut_short := _parsed(row.pop("cut_short", []), list, "cut_short"):
         conversation["cut_short"] = cut_short
     if messages and not first_release:

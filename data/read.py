@@ -22,15 +22,18 @@ SETTINGS = ".settings"  # marks a folder of conversations that a target wrote
 _RUN_FILES = ("config.json", "log.jsonl", "bench.json", "*.safetensors", "tokens/*", "state/*", "state/*/*")
 
 
-def read_conversations(path: str | Path) -> Iterator[Conversation]:
+def read_conversations(path: str | Path, fields: str | None = None) -> Iterator[Conversation]:
     """Yield {"messages": [...]}, or {"text": ...} for plain text, from a file, a folder, a glob or hf:owner/name."""
-    return Source(path).aloud()
+    return Source(path, fields=fields).aloud()
 
 
 class Source:
     """Yields each conversation after its place, such as "chats.jsonl:12", and keeps count of what a pass left out."""
 
-    def __init__(self, path: str | Path, limit: int | None = None, first_release: bool = False) -> None:
+    def __init__(
+        self, path: str | Path, limit: int | None = None, first_release: bool = False, fields: str | None = None
+    ) -> None:
+        self.fields = fields
         if limit is not None and limit < 1:
             raise Refusal(f"conversations is {limit}: give 1 or more")
         self.path, self.limit, self.first_release = str(path), limit, first_release
@@ -60,7 +63,7 @@ class Source:
 
     def _convert(self, row: Any, in_table: bool) -> Conversation:
         row = row if self.first_release else _without_gaps(row, in_table)
-        conversation, unread = to_conversation(row, self.first_release)
+        conversation, unread = to_conversation(row, self.first_release, self.fields)
         _check_depth(conversation, MAX_DEPTH)
         if len(to_json(conversation).encode().decode()) > MAX_ROW:
             raise Refusal(f"a row has more than {MAX_ROW:,} characters; split or remove it")

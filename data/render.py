@@ -95,6 +95,14 @@ def render(tokenizer: Any, conversation: Conversation, answer: Message | None = 
         raise Refusal(f"the target's chat template refuses these messages: {str(error)!r:.200}") from None
 
 
+def parse_answer(
+    tokenizer: Any, prompt_ids: list[int], answer_ids: list[int], stop_ids: Collection[int], tools: Any = None
+) -> Message:
+    """What the target wrote after this prompt, as a message for the history of its next prompt."""
+    text = tokenizer.decode([token for token in answer_ids if token not in stop_ids])
+    return {"role": "assistant", "content": text}
+
+
 def template_options(conversation: Conversation) -> dict[str, Any]:
     switch = dict.fromkeys(("enable_thinking", "thinking"), conversation.get("thinking", False))
     return switch | conversation.get("chat_template_kwargs", {})

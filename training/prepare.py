@@ -17,6 +17,11 @@ from training.ranks import Ranks
 from training.state import Progress
 
 
+def eval_conversations(settings: Any) -> list[dict[str, Any]]:
+    """The first eval_prompts conversations of eval_data."""
+    return list(islice(read_conversations(settings.eval_data), settings.eval_prompts))
+
+
 def must_write(settings: Any) -> bool:
     return settings.data is None or needs_answers(settings.data, settings.data_limit) or settings.regenerate
 
