@@ -1,91 +1,161 @@
-"""A wrong tree pass fails silently. So ours is compared with the model's own forward, on two short texts that fork."""
+"""The check at load. A wrong tree pass fails silently, so ours is compared with the model's own forward.
 
-from typing import Any
+Two random texts share their first four tokens. The model runs each text whole, and the decoder runs them as a tree:
+
+    position     0  1  2   3     4  5    6  7
+    text 0                    +- a  a
+                 p  p  p   r -+
+    text 1                    +- b  b    n  n        p: prefill   r, a, b: the tree   n: a pass after r b b is committed
+"""
+
+import sys
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+import transformers
+from packaging.version import Version
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from common.devices import has_values
-from common.messages import Refusal
+from common.messages import Refusal, refusing_errors
 from target.inspection import is_ordinary, is_quantised
 from target.ondisk import is_on_disk
+from target.supported import DELTANET_FAMILIES, check_supported
 
-ROOT, LENGTH = 3, 8  # the texts share their tokens up to the root of the tree
-TRIES = 3  # a fault shows on every text, and a near-tie between two experts on few
+if TYPE_CHECKING:  # both import this file
+    from target.decoder import Decoder
+    from target.target import Target
+
+LENGTH = 8  # of each text
+ROOT = 3  # the position of the tree's root, which is the last token that the texts share
+TRIES = 3  # pairs of texts: a fault shows on every pair, and a near-tie between two experts on few
 TREE_DIFFERS = "a tree pass differs from its own forward. Use another family, or take off its hooks"
+GPU_KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}  # by their modules' names
 
 
 def forked_texts(model: Any, seed: int = 0) -> Tensor:
-    common = min(model.config.get_text_config().vocab_size, 2000)
-    texts = torch.randint(common // 2, common, (2, LENGTH), generator=torch.Generator().manual_seed(seed), device="cpu")
+    """The two texts [2, LENGTH]."""
+    highest = min(model.config.get_text_config().vocab_size, 2000)  # common tokens, past the special ones and bytes
+    rng = torch.Generator().manual_seed(seed)
+    texts = torch.randint(highest // 2, highest, (2, LENGTH), generator=rng, device="cpu")
     texts[1, : ROOT + 1] = texts[0, : ROOT + 1]
     return texts.to(model.device)
 
 
 def own_logits(model: Any) -> Tensor:
-    return model(input_ids=forked_texts(model), use_cache=False).logits
+    """The model's logits on the two texts. No code of ours runs here, so an error is not the tree's fault."""
+    with refusing_errors(f"cannot use {model.name_or_path} as a target: {_why_forward_may_fail(model)}"):
+        return model(input_ids=forked_texts(model), use_cache=False).logits
 
 
-class Reference(dict):
-    """By the seed of the texts: the head on the last hidden states of the model's own layers. Each is made once."""
+def _why_forward_may_fail(model: Any) -> str:
+    packages = [package for module, package in GPU_KERNEL_PACKAGES.items() if sys.modules.get(module)]
+    has_deltanet = model.config.get_text_config().model_type in DELTANET_FAMILIES
+    picks_kernels_by_device = Version(transformers.__version__) >= Version("5.27")
+    if packages and has_deltanet and model.device.type != "cuda" and not picks_kernels_by_device:
+        return (
+            f"transformers {transformers.__version__} calls the GPU kernels of {' and '.join(packages)} even on "
+            f"{model.device.type}. Run pip install 'transformers>=5.27', or pip uninstall {' '.join(packages)}"
+        )
+    return f"its own forward fails in transformers, on {model.device.type} in {model.dtype}"
+
+
+class Reference(dict[int, Tensor]):
+    """`reference[seed]` is the head on the last hidden states that the model's own body gives for that seed's texts."""
 
     def __init__(self, body: Any, head: Any) -> None:
-        self.body, self.head = body, head
+        self.body = body
+        self.head = head
 
     @torch.no_grad()
     def __missing__(self, seed: int) -> Tensor:
-        self[seed] = self.head(self.body(input_ids=forked_texts(self.body, seed), use_cache=False).last_hidden_state)
+        hidden = self.body(input_ids=forked_texts(self.body, seed), use_cache=False).last_hidden_state
+        self[seed] = self.head(hidden)
         return self[seed]
 
 
-def check_target(target: Any, decoder: Any, logits: Tensor, reference: Reference) -> None:
-    """Refuse it unless its teacher gives these, its `own_logits`, and the decoder's tree pass agrees with that.
+def check_target(target: "Target", decoder: "Decoder", logits: Tensor, reference: Reference) -> None:
+    """Refuse the target unless head(last_hidden) and our tree pass both match `logits`, which are its `own_logits`.
 
     Weights on disk are too slow to try a tree on. Such a target's tree pass is checked when it is packed.
     """
+    check_supported(target.name, target.whole_config)  # again, as the config may have been edited
     teacher = target.cap(reference[0])
-    cropped = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
-    masked = {getattr(cache, "window", None) for cache in decoder.caches}
-    ordinary_head = all(map(is_ordinary, target._model.get_output_embeddings().parameters()))
-    coarsest = target.dtype if ordinary_head else torch.bfloat16  # NF4's kernel can round an fp32 model's logits
     if not logits.isfinite().all():
         reason = f"its logits are not finite in {target.dtype}. Use float32, or other weights"
-    elif not close(teacher, logits, max(1e-4, 4 * torch.finfo(coarsest).eps)):
+    elif not close(teacher, logits, _teacher_tolerance(target._model.get_output_embeddings(), target.dtype)):
         reason = "its logits are not its head's on its last hidden states. Use another family, or a LoRA adapter"
-    elif any(window and window < target.max_length for window in cropped - masked):
+    elif _has_unmasked_window(target, decoder):
         reason = "generate heeds its sliding_window, and its attention does not. Take that key out of config.json"
-    elif not (is_on_disk(target.body) or tree_pass_agrees(decoder, reference)):
+    elif not is_on_disk(target.body) and not tree_pass_agrees(decoder, reference):
         reason = TREE_DIFFERS
     else:
         return
     raise Refusal(f"cannot use {target.name} as a target: {reason}")
 
 
+def _teacher_tolerance(head: nn.Module, dtype: torch.dtype) -> float:
+    if not all(map(is_ordinary, head.parameters())):
+        dtype = torch.bfloat16  # NF4's kernel can round an fp32 model's logits
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def _has_unmasked_window(target: "Target", decoder: "Decoder") -> bool:
+    """Whether transformers' KV cache drops old tokens that the model's attention masks would let it see."""
+    cache_windows = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
+    mask_windows = {getattr(cache, "window", None) for cache in decoder.caches}
+    return any(window < target.max_length for window in cache_windows - mask_windows if window)
+
+
 def close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     """Whether logits differ by less than this share of their spread."""
-    actual, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (actual, expected))
-    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
+    if actual.shape != expected.shape:
+        return False
+    error = (_centred(actual) - _centred(expected)).norm()
+    return bool(error <= tolerance * _centred(expected).norm())
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 @torch.no_grad()
-def tree_pass_agrees(decoder: Any, reference: Reference) -> bool:
+def tree_pass_agrees(decoder: "Decoder", reference: Reference) -> bool:
     """Whether a prefill, a tree and a pass after its commit give the model's logits, as far as rounding allows."""
-    body, head = reference.body, reference.head
-    tolerance = 1e-4 if head.weight.device.type == "cpu" else 1e-2  # a GPU may run fp32 products in TF32
-    if head.weight.dtype != torch.float32 or is_quantised(body):
+    weight = reference.head.weight
+    if not has_values(weight):
+        return True
+    if weight.dtype != torch.float32 or is_quantised(reference.body):
         tolerance = 0.15
-    pairs = (_both_ways(decoder, forked_texts(body, seed), reference[seed]) for seed in range(TRIES))
-    return not has_values(head.weight) or any(close(*pair, tolerance) for pair in pairs)
+    elif weight.device.type == "cpu":
+        tolerance = 1e-4
+    else:
+        tolerance = 1e-2  # a GPU may run fp32 products in TF32
+    for seed in range(TRIES):
+        ours, theirs = _logits_both_ways(decoder, forked_texts(reference.body, seed), reference[seed])
+        if close(ours, theirs, tolerance):
+            return True
+    return False
 
 
-def _both_ways(decoder: Any, texts: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    branch, places = texts.new_tensor([0, 0, 1, 0, 1]), ROOT + texts.new_tensor([0, 1, 1, 2, 2])  # of each node
-    ancestors = (places[:, None] >= places) & ((branch[:, None] == branch) | (places == ROOT))
+def _logits_both_ways(decoder: "Decoder", texts: Tensor, text_logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The decoder's logits at r, a, b and n in the picture above, and the same rows of the model's `text_logits`."""
+    text_of_node = texts.new_tensor([0, 0, 1, 0, 1])  # the nodes are r, a, b, a, b
+    positions = ROOT + texts.new_tensor([0, 1, 1, 2, 2])
+    path_of_text_1 = texts.new_tensor([0, 2, 4])
+    after_tree = ROOT + len(path_of_text_1)
+    on_same_path = (text_of_node[:, None] == text_of_node) | (positions == ROOT)
+    ancestors = on_same_path & (positions[:, None] >= positions)
+
     decoder.resize(2 * LENGTH)
-    list(decoder.prefill(texts[1, :ROOT]))
-    tree = decoder(texts[branch, places][None], places[None], ancestors, slice(1), ROOT + len(places))[0]
-    decoder.commit(texts.new_tensor([0, 2, 4]))
-    ours = torch.cat([tree, *decoder.prefill(texts[1, ROOT + 3 :], start=ROOT + 3)])
+    list(decoder.prefill(texts[1, :ROOT]))  # a generator, which has to be run
+    tokens = texts[text_of_node, positions]
+    tree_hidden = decoder(tokens[None], positions[None], ancestors, slice(1), ROOT + len(tokens))[0]
+    decoder.commit(path_of_text_1)
+    later_hidden = list(decoder.prefill(texts[1, after_tree:], start=after_tree))
     decoder.resize(0)
-    return decoder.head(ours), torch.cat([theirs[branch, places], theirs[1, ROOT + 3 :]])
+
+    ours = decoder.head(torch.cat([tree_hidden, *later_hidden]))
+    theirs = torch.cat([text_logits[text_of_node, positions], text_logits[1, after_tree:]])
+    return ours, theirs

@@ -1,39 +1,72 @@
-"""What a checkpoint says about itself. Reading it takes no weights."""
+"""What a checkpoint says about itself: its sizes, tokenizer, stop tokens and context length. No weights are read."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
-from jinja2 import TemplateError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-)
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file, is_peft_available
 
 from common.messages import Refusal, refusing_errors
+from target.stops import eos_ids, find_stop_ids
+from target.supported import check_supported, ropes_of
 
-LARGE = 60e6  # layers times the square of the width
+LARGE = 60e6  # layers times the square of the width, in a model of about a billion parameters
+
+T = TypeVar("T")
+
+
+class overridable_property(Generic[T]):
+    """A property that is computed at every read until a value is assigned to it. `del` undoes the assignment."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self.getter = getter
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        return self.getter(instance)  # with no __set__, Python prefers the instance's own attribute
 
 
 class TargetInfo:
-    def __init__(self, name: str, config: Any, generation_config: Any, tokenizer: Any, base: str = "") -> None:
+    """Its properties read the configs each time, so an edit to a config takes effect."""
+
+    def __init__(
+        self, name: str, config: PreTrainedConfig, generation_config: GenerationConfig, tokenizer: Any, base: str = ""
+    ) -> None:
         check_supported(name, config)
-        self.name, self.config, self.tokenizer = name, config.get_text_config(), tokenizer
-        if getattr(self.config, "is_heterogeneous", False):  # Gemma 4's sizes vary, and only a layer's can be read
-            self.config = self.config.per_layer_config[0]
-        self.whole_config, self.base = config, base or name  # with any vision tower, and under any adapter
-        self.max_length = min(_reach(rope, self.config.max_position_embeddings) for rope in ropes_of(self.config))
-        stated = _listed(getattr(self.config, "eos_token_id", None))
-        stops = _listed(generation_config.eos_token_id) or stated
-        if tokenizer is not None:  # only added tokens: a stale id in a config can be an ordinary word
-            others = [*stated, tokenizer.eos_token_id, *_end_of_turn(tokenizer)]
-            stops = stops + [token for token in others if token in tokenizer.added_tokens_decoder]
-        self.stop_ids: list[int] = list(dict.fromkeys(stops))
+        self.name = name
+        self.base = base or name  # if `name` is an adapter, the model under it
+        self.tokenizer = tokenizer  # None if the checkpoint has none
+        # A stand-in that holds the configs. Target puts the loaded model in its place.
+        self._model: Any = SimpleNamespace(config=config, generation_config=generation_config)
+        self._eos_ids_at_load = eos_ids(generation_config)
+        self._stop_ids_at_load = find_stop_ids(self.config, generation_config, tokenizer)
+
+    @property
+    def whole_config(self) -> Any:
+        """The config of the whole model, with any vision tower."""
+        return self._model.config
+
+    @overridable_property
+    def config(self) -> Any:
+        """The config of the language model."""
+        text_config = self.whole_config.get_text_config()
+        if getattr(text_config, "is_heterogeneous", False):  # Gemma 4's sizes vary, and only a layer's can be read
+            return text_config.per_layer_config[0]
+        return text_config
+
+    @overridable_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a text. Once the generation config's `eos_token_id` is edited, it alone counts."""
+        current = eos_ids(self._model.generation_config)
+        return self._stop_ids_at_load if current == self._eos_ids_at_load else current
+
+    @overridable_property
+    def max_length(self) -> int:
+        """The context length, in tokens."""
+        config = self.config
+        return min(_context_length(rope, config.max_position_embeddings) for rope in ropes_of(config))
 
     @property
     def is_recurrent(self) -> bool:
@@ -42,111 +75,79 @@ class TargetInfo:
 
     @property
     def is_large(self) -> bool:
-        """Whether it has about a billion parameters or more."""
+        """Whether the model has about a billion parameters or more."""
         return self.config.num_hidden_layers * self.config.hidden_size**2 >= LARGE
 
 
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else list(ids or [])
-
-
-def _reach(rope: dict, stated: int) -> int:
-    """The context length. Some configs state it as it was before RoPE was stretched, and some as it is after."""
-    factor = (rope.get("rope_type") in ("yarn", "linear") and rope.get("factor")) or 1
-    return max(stated, int(factor * (rope.get("original_max_position_embeddings") or stated)))
-
-
-def _end_of_turn(tokenizer: Any) -> list[int]:
-    """The token that the chat template puts after an answer, if any."""
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Farewell"}]
-    try:
-        after = tokenizer.apply_chat_template(chat, tokenize=False).split("Farewell")[1]
-    except (TemplateError, ValueError, TypeError, IndexError):  # no template, or none for such a chat
-        return []
-    return [token for token in tokenizer.encode(after, add_special_tokens=False) if tokenizer.decode(token).strip()][:1]
+def _context_length(rope: dict, stated_length: int) -> int:
+    """Some configs state the length from before RoPE was stretched, and some the length after."""
+    factor = 1
+    if rope.get("rope_type") in ("yarn", "linear"):
+        factor = rope.get("factor") or 1
+    original_length = rope.get("original_max_position_embeddings") or stated_length
+    return max(stated_length, int(factor * original_length))
 
 
 def read_info(name_or_dir: str | Path) -> TargetInfo:
-    """Quick, so that a target that will not do is refused before its weights are downloaded."""
+    """Read a model's or an adapter's small files, so that a bad target is refused before its weights are downloaded."""
     folder = Path(name_or_dir).expanduser()
     name = str(folder.resolve() if folder.is_dir() else name_or_dir)
     with refusing_errors(f"cannot load target {name}: give the folder or hub name of a model or an adapter"):
-        adapter = read_json(name, "adapter_config.json")
-        if adapter and not is_peft_available():
-            raise Refusal(f"target {name} has an adapter: pip install peft, or merge it into its model")
-        base = adapter["base_model_name_or_path"] if adapter and not _text(name, "config.json") else name
+        base = _base_model(name)
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-        rules = read_json(base, "generation_config.json")
-        rules = (
-            GenerationConfig(**rules) if rules else GenerationConfig.from_model_config(read_json(base, "config.json"))
-        )
-        tokenizer = _read_tokenizer(list(dict.fromkeys([base, name])))
-    return TargetInfo(name, config, rules, tokenizer, base)
+        generation_config = _read_generation_config(base)
+        tokenizer = _read_tokenizer([name] if base == name else [base, name])
+    return TargetInfo(name, config, generation_config, tokenizer, base)
 
 
-def _read_tokenizer(names: list[str]) -> Any:
-    """What a later folder holds wins. A multimodal checkpoint may keep the template for its processor alone."""
-    tokenizer = template = None
+def _base_model(name: str) -> str:
+    """Where the model's own weights are: in `name`, unless that holds only an adapter."""
+    adapter_config = read_json(name, "adapter_config.json")
+    if not adapter_config:
+        return name
+    if not is_peft_available():
+        raise Refusal(f"target {name} has an adapter: pip install peft, or merge it into its model")
+    if _read_text(name, "config.json"):
+        return name
+    return adapter_config["base_model_name_or_path"]
+
+
+def _read_generation_config(name: str) -> GenerationConfig:
+    settings = read_json(name, "generation_config.json")
+    if settings:
+        return GenerationConfig(**settings)
+    return GenerationConfig.from_model_config(read_json(name, "config.json"))  # where old checkpoints keep them
+
+
+def _read_tokenizer(names: list[str]) -> PreTrainedTokenizerBase | None:
+    """The last tokenizer and the last chat template that these checkpoints hold: an adapter's beat its base's."""
+    tokenizer = None
+    template = None
     for name in names:
-        own = None
-        if _text(name, "tokenizer_config.json") or _text(name, "tokenizer.json"):
+        tokenizer_template = None
+        if _read_text(name, "tokenizer_config.json") or _read_text(name, "tokenizer.json"):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            own = tokenizer.chat_template
-        kept = (read_json(name, file).get("chat_template") for file in ("chat_template.json", "processor_config.json"))
-        template = own or _text(name, "chat_template.jinja") or next(filter(None, kept), template)
+            tokenizer_template = tokenizer.chat_template
+        template = tokenizer_template or _read_separate_template(name) or template
     if tokenizer is not None:
         tokenizer.chat_template = template
     return tokenizer
 
 
-def _text(name: str, file: str) -> str:
+def _read_separate_template(name: str) -> str | None:
+    """A chat template that no tokenizer has loaded. A multimodal checkpoint may keep it for its processor alone."""
+    return (
+        _read_text(name, "chat_template.jinja")
+        or read_json(name, "chat_template.json").get("chat_template")
+        or read_json(name, "processor_config.json").get("chat_template")
+    )
+
+
+def _read_text(name: str, file: str) -> str:
+    """A file of a checkpoint in a folder or on the hub. Empty if there is no such file."""
     path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     return Path(path).read_text("utf-8") if path else ""
 
 
 def read_json(name: str, file: str) -> Any:
-    return json.loads(_text(name, file) or "{}")
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# What a config rules out: above all what goes wrong only in long texts. check.py tries the rest on the weights.
-
-DELTANET = ("qwen3_5_text", "qwen3_5_moe_text")  # the families whose linear attention deltanet.py restates
-
-
-def quantisation_of(config: Any) -> dict:
-    scheme: Any = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", {}
-    )
-    return scheme.to_dict() if hasattr(scheme, "to_dict") else scheme or {}
-
-
-def ropes_of(text: Any) -> list[dict]:
-    rope = getattr(text, "rope_parameters", None) or {}
-    return [value for value in rope.values() if isinstance(value, dict)] or [rope]  # Gemma has one per layer type
-
-
-def check_supported(name: str, config: Any) -> None:
-    text = config.get_text_config()
-    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes: list[Any] = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    known = {"full_attention", "sliding_attention", *(["linear_attention"] if text.model_type in DELTANET else [])}
-    unknown = set(getattr(text, "layer_types", None) or ()) - known
-    scheme = quantisation_of(config).get("quant_method")
-    if not classes or config.is_encoder_decoder:
-        reason = f"{config.model_type} is not a causal language model. Use one that is"
-    elif unknown:
-        reason = f"the {min(unknown)} layers of {text.model_type} have no tree pass. Use another family"
-    elif not (classes[0]._can_set_attn_implementation() and hasattr(text, "max_position_embeddings")):
-        reason = f"{text.model_type} does not use transformers' attention interface. Use another family"
-    elif any(rope.get("rope_type") in ("dynamic", "longrope") for rope in ropes_of(text)):
-        reason = "its RoPE changes with the length of a pass. Use a target with fixed RoPE scaling"
-    elif getattr(text, "attention_chunk_size", None) or getattr(text, "attn_temperature_tuning", None):
-        reason = f"the attention of {text.model_type} changes along a long text. Use another family"
-    elif getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        reason = "its attention is bidirectional. Use a causal language model"
-    elif scheme and not any(known.startswith(scheme) for known in AUTO_QUANTIZER_MAPPING):
-        reason = f"it is quantised with {scheme}, which transformers cannot read. Use another checkpoint of it"
-    else:
-        return
-    raise Refusal(f"cannot use {name} as a target: {reason}")
+    return json.loads(_read_text(name, file) or "{}")

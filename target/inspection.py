@@ -1,4 +1,8 @@
-"""Whether a layer is just its weights. One that is quantised, adapted or hooked has to be called."""
+"""Questions to a loaded model, for code that copies its weights or stands in for its layers.
+
+Is a layer plain, so that its weights say all about it? One that is quantised, adapted or hooked has to be called.
+And has the model changed, so that the copies and caches which were made from it are stale?
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -8,59 +12,104 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from common.devices import has_values
 
-STOCK = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
-PLAIN = (*STOCK, f"{__package__}.ondisk")  # ours differ from nn.Linear only in where the weight lies
+# ---------------------------------------------------------------------------------------------------------------------
+# Is it plain?
+
+PLAIN_PACKAGES = (
+    "torch.nn.modules.",
+    "transformers.models.",
+    "transformers.activations",
+    "transformers.pytorch_utils",
+    f"{__package__}.ondisk",  # OnDisk differs from nn.Linear only in where its weight lies
+)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor holds floats of 16 bits or more, and is of no quantisation library's own class."""
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor) and tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def is_quantised(model: Any) -> bool:
-    return bool(getattr(model.config, "quantization_config", None)) or not all(map(is_ordinary, model.parameters()))
+def is_quantised(model: nn.Module) -> bool:
+    if getattr(model.config, "quantization_config", None):
+        return True
+    return not all(map(is_ordinary, model.parameters()))
 
 
 def hooks_of(module: nn.Module) -> list[Callable]:
-    """All but those that transformers leaves behind to record outputs."""
+    """A module's forward hooks, but for those that transformers leaves behind to record outputs."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether it is made of PyTorch's and transformers' own layers, untouched."""
-    return all(map(is_ordinary, module.parameters())) and all(
-        type(part).__module__.startswith(PLAIN) and "forward" not in vars(part) and not hooks_of(part)
-        for part in module.modules()
-    )
+    """Whether a module is made of PyTorch's and transformers' own layers, untouched."""
+    for part in module.modules():
+        is_foreign = not type(part).__module__.startswith(PLAIN_PACKAGES)
+        is_patched = "forward" in vars(part)
+        if is_foreign or is_patched or hooks_of(part):
+            return False
+    return all(map(is_ordinary, module.parameters()))
 
 
 def plain_head(model: Any) -> Any:
-    """The head as a matrix, which a drafter can borrow and slice. Any linear layer shows it on the unit vectors."""
-    head, width = model.get_output_embeddings(), model.config.get_text_config().hidden_size
+    """The head as an nn.Linear, whose matrix a drafter can borrow and slice."""
+    head = model.get_output_embeddings()
     if is_plain(head):
         return head
-    outputs = head(torch.eye(width + 1, width, dtype=model.dtype, device=model.device))  # the last input is zero
-    plain: Any = nn.Linear(width, outputs.shape[1], bias=False, device="meta")
-    plain.weight = nn.Parameter((outputs[:-1] - outputs[-1]).T.contiguous(), requires_grad=False)
-    plain.bias = nn.Parameter(outputs[-1].clone(), requires_grad=False) if outputs[-1].any() else None
-    return plain
+    # Any linear layer gives away its bias on the zero vector, and its weight on the unit vectors.
+    width = model.config.get_text_config().hidden_size
+    units_then_zero = torch.eye(width + 1, width, dtype=model.dtype, device=model.device)
+    outputs = head(units_then_zero)  # [H + 1, V]
+    bias = outputs[-1].clone()
+    weight = (outputs[:-1] - bias).T.contiguous()
+    linear = nn.Linear(width, len(bias), bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias.any():
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear
 
 
 def plain_embedding(model: Any) -> Any:
-    """A layer whose weight is the embedding's rows, before any scaling."""
+    """A layer whose weight is the embedding's rows, before any scaling such as Gemma's."""
     embedding = model.get_input_embeddings()
     if is_plain(embedding):
         return embedding
-    rows = embedding(torch.arange(model.config.get_text_config().vocab_size, device=model.device))
-    scale = next((part.embed_scale for part in embedding.modules() if hasattr(part, "embed_scale")), 1)
-    return nn.Embedding.from_pretrained(rows / scale)
+    all_tokens = torch.arange(model.config.get_text_config().vocab_size, device=model.device)
+    scales = (part.embed_scale for part in embedding.modules() if hasattr(part, "embed_scale"))
+    return nn.Embedding.from_pretrained(embedding(all_tokens) / next(scales, 1))
+
+
+def softcap_of(model: PreTrainedModel) -> float | None:
+    """The bound c, if the model's logits are c * tanh(logits / c)."""
+    if model.config.model_type == "gemma3":  # that wrapper leaves out its text model's cap
+        return None
+    return getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+
+
+def logit_scale_of(model: PreTrainedModel) -> float:
+    """What the model multiplies its head's output by."""
+    config = model.config.get_text_config()
+    multiplier = getattr(config, "logit_scale", None)
+    multiplier = getattr(model, "logit_scale", multiplier)  # Cohere's forward reads the model's own copy
+    divisor = getattr(config, "logits_scaling", 1)  # Granite's
+    return (multiplier or 1) / divisor
+
+
+def ignored_generation_mode(model: PreTrainedModel) -> str | None:
+    """The mode that the generation config asks for, such as beam search, unless it picks tokens one by one."""
+    mode = model.generation_config.get_generation_mode().value
+    return None if mode in ("greedy_search", "sample", "assisted_generation") else mode
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Telling when a model has changed, so that nothing made from it is used afterwards.
+# Has it changed?
+
+TORCH_ATTRIBUTES = set(vars(nn.Module()))  # every module has these, and they are no settings
+SETTING_TYPES = (int, float, str, list, tuple, dict)
 
 
 @torch.no_grad()
@@ -69,43 +118,69 @@ def weights_checksum(tensors: Iterable[Tensor]) -> int:
 
     PyTorch's own count of edits is not enough: fused optimisers and writes through `.data` leave it as it was.
     """
-    marks, products = [], []
+    descriptions = []
+    products = []
     for tensor in tensors:
-        marks.append((id(tensor), tensor.shape, tensor.dtype, tensor.is_inference() or tensor._version))
+        edits = None if tensor.is_inference() else tensor._version
+        descriptions.append((id(tensor), tensor.shape, tensor.dtype, edits))
         if is_ordinary(tensor) and has_values(tensor):
-            rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(-1, 1)
-            products.append(rows @ _probe(rows.shape[1], rows.dtype, rows.device))
-    return hash((*marks, torch.cat(products).float().numpy(force=True).tobytes() if products else b""))
+            matrix = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(-1, 1)
+            products.append(matrix @ _random_vector(matrix.shape[1], matrix.dtype, matrix.device))
+    values = _as_bytes(torch.cat(products)) if products else b""
+    return hash((*descriptions, values))
 
 
 @cache
-def _probe(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return (1 + torch.rand(size, generator=torch.Generator().manual_seed(0), device="cpu")).to(device, dtype)
+def _random_vector(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    rng = torch.Generator().manual_seed(0)
+    return (1 + torch.rand(size, generator=rng, device="cpu")).to(device, dtype)
 
 
 @torch.no_grad()
 def outline(model: Any) -> int:
-    """A number that changes with all but the weights' values: modules, hooks, and settings such as an adapter's."""
-    marks: list[Any] = [(id(tensor), tensor.dtype, tensor.device) for tensor in model.parameters()]
+    """A checksum of all but the weights' values: modules, hooks, configs, and settings such as an adapter's."""
+    facts: list[object] = [(id(tensor), tensor.dtype, tensor.device) for tensor in model.parameters()]
+    configs: dict[int, PreTrainedConfig] = {}  # by id, since most modules share one
     for module in model.modules():
-        settings = [value for name, value in vars(module).items() if name not in _TORCH_OWN and "hook" not in name]
-        marks += [id(module), module.training, repr([value for value in settings if isinstance(value, _SIMPLE)])]
-        marks += [id(value) for value in (*settings, *hooks_of(module)) if callable(value)]
+        facts += [id(module), module.training, *map(id, hooks_of(module))]
+        for name, value in vars(module).items():
+            if name in TORCH_ATTRIBUTES or "hook" in name:
+                continue
+            if isinstance(value, PreTrainedConfig):
+                configs[id(value)] = value
+            elif isinstance(value, SETTING_TYPES):
+                facts.append((name, repr(value)))
+            elif callable(value):
+                facts.append(id(value))
+    facts += [_describe_config(config) for config in configs.values()]
+    facts.append(ignored_generation_mode(model))  # the sampler reads the rest of the generation config for each text
     if any(map(hooks_of, model.modules())):  # a hook may read anything, so only a pass tells what it does now
-        marks.append(model(input_ids=torch.arange(2, device=model.device)[None]).logits.float().norm().item())
-    return hash(tuple(marks))
+        two_tokens = torch.arange(2, device=model.device)[None]
+        facts.append(model(input_ids=two_tokens).logits.float().norm().item())
+    return hash(tuple(facts))
 
 
-_TORCH_OWN, _SIMPLE = set(vars(nn.Module())), (int, float, str, list, dict)
+def _describe_config(config: PreTrainedConfig) -> str:
+    """Every setting, private and nested ones included. A config's own repr is slow, and leaves some out."""
+    settings = {
+        name: _describe_config(value) if isinstance(value, PreTrainedConfig) else value
+        for name, value in vars(config).items()
+    }
+    return repr(settings)
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    """A name for weights that holds in any process, order and dtype: a hash of each row's first numbers, in bf16."""
+    """A hash of weights that holds in any process, order and dtype. It reads each row's first numbers, in bf16."""
     hashes = []
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor that is made of plain ones
-            hashes.append(digest(getattr(tensor, part) for part in tensor.__tensor_flatten__()[0]))
+            part_names, _ = tensor.__tensor_flatten__()
+            hashes.append(digest(getattr(tensor, name) for name in part_names))
         else:
             sample = tensor.data[..., :4] if tensor.ndim > 1 else tensor.data
-            hashes.append(hashlib.sha256(sample.bfloat16().float().numpy(force=True).tobytes()).hexdigest())
+            hashes.append(hashlib.sha256(_as_bytes(sample.bfloat16())).hexdigest())
     return hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()[:16]
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    return tensor.float().numpy(force=True).tobytes()

@@ -1,56 +1,108 @@
-"""Loading a checkpoint's weights through transformers, which runs no code from it."""
+"""Loading a checkpoint's weights through transformers, which runs no code from it, and telling what to expect."""
 
 import re
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from common.messages import Refusal, refusing_errors, say
-from target.info import TargetInfo, quantisation_of
+from target.info import TargetInfo
+from target.inspection import ignored_generation_mode, is_quantised
 from target.ondisk import files_to_leave, leave_on_disk
+from target.supported import quantisation_of
 
-# How the settings of bitsandbytes, compressed-tensors, torchao and FP8 say that activations are rounded too.
-ROUNDS_ACTIVATIONS = r"load_in_8bit': True|'input_activations': \{|DynamicActivation|'activation_scheme'"
+# How the settings of bitsandbytes, compressed-tensors, torchao and FP8 say that activations are quantised too.
+QUANTISES_ACTIVATIONS = r"load_in_8bit': True|'input_activations': \{|DynamicActivation|'activation_scheme'"
+UNPACKED = "so it needs as much memory as the unquantised model. A bitsandbytes checkpoint stays small"
 
 
 def load_model(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean: bool = False) -> Any:
-    """If `lean`, weights that decoding has no use for may be left on disk."""
-    name, config = info.name, info.whole_config
-    auto: Any = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
-    scheme = quantisation_of(config)
-    what = f"target {name}, quantised with {scheme.get('quant_method', 'bitsandbytes')}" if scheme else f"target {name}"
-    place = {"": device} if scheme else None  # this needs accelerate, which only quantised models bring
-    with refusing_errors(f"cannot load {what}: check its files, and the packages that it needs"):
+    """If `lean`, weights that decoding has no use for may be left on disk: see ondisk.py."""
+    quantisation = quantisation_of(info.whole_config)
+    subject = f"target {info.name}"
+    if quantisation:
+        subject += f", quantised with {quantisation.get('quant_method', 'bitsandbytes')}"
+    with refusing_errors(f"cannot load {subject}: check its files, and the packages that it needs"):
         try:
-            files = files_to_leave(info, device, dtype) if lean and not scheme else {}
-            model, report = auto.from_pretrained(
-                info.base,
-                dtype="auto" if files else dtype,
-                device_map=place,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-            missing = {*report["missing_keys"], *(model.load_adapter(name).missing_keys if name != info.base else ())}
+            if quantisation:
+                return _load_quantised(info, device, dtype)
+            return _load_unquantised(info, device, dtype, lean)
         except SafetensorError as error:
-            raise Refusal(f"the weights of target {name} are damaged ({error}): download them again") from error
-    if missing:  # transformers would leave them random
-        raise Refusal(f"target {name} lacks {min(missing)}: use a whole language model")
+            raise Refusal(f"the weights of target {info.name} are damaged ({error}): download them again") from error
+
+
+def _load_unquantised(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean: bool) -> PreTrainedModel:
+    files = files_to_leave(info, device, dtype) if lean else {}
     if files:
-        if not files.keys() >= dict(model.named_parameters()).keys():  # transformers has renamed them
-            return load_model(info, device, dtype)
-        leave_on_disk(model, files)
-    model.name_or_path = name  # an adapter's own, and not its base's
-    return model if scheme else model.to(device)
+        model = _from_pretrained(info, dtype="auto")  # in the files' own dtype the weights are mapped, and not read
+        if all(name in files for name, _ in model.named_parameters()):  # transformers may have renamed them
+            leave_on_disk(model, files)
+            return model
+    model = _from_pretrained(info, dtype=dtype).to(device)
+    _copy_mapped_weights(model)
+    return model
 
 
-def tell_limits(name: str, model: Any) -> None:
-    """Where the text can be another than that of the model's own `generate`, refuse or say so."""
-    if any(getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()):
-        raise Refusal(f"the adapter of target {name} is switched on by tokens in the text: use an ordinary LoRA")
-    mode = model.generation_config.get_generation_mode().value
-    if mode not in ("greedy_search", "sample", "assisted_generation"):
+def _load_quantised(info: TargetInfo, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    # Quantised layers cannot all be moved or copied afterwards. device_map needs the accelerate package.
+    model = _from_pretrained(info, dtype=dtype, device_map={"": device}, disable_mmap=device.type == "cpu")
+    if not is_quantised(model):  # as for MXFP4 and FP8 on a device that lacks their kernels
+        say(f"transformers has unpacked {info.name} for this device, {UNPACKED}")
+    return model
+
+
+def _from_pretrained(info: TargetInfo, **options: Any) -> Any:
+    """The model, with its adapter if it has one."""
+    auto_class = _auto_class(info.whole_config)
+    model, report = auto_class.from_pretrained(info.base, trust_remote_code=False, output_loading_info=True, **options)
+    missing = set(report["missing_keys"])
+    if info.name != info.base:
+        missing.update(model.load_adapter(info.name).missing_keys)
+    if missing:  # transformers would leave them random
+        raise Refusal(f"target {info.name} lacks {min(missing)}: use a whole language model")
+    model.name_or_path = info.name  # an adapter's own, and not its base's
+    return model
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """AutoModelForCausalLM where it will do, since it can leave out a vision tower.
+
+    It also renames `model.language_model.layers` to `model.layers`, and a quantisation config that lists layers by
+    their first names would then match none.
+    """
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    if hasattr(config, "vision_config") and "language_model" in str(quantisation_of(config)):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _copy_mapped_weights(model: PreTrainedModel) -> None:
+    """A weight that needed no conversion is still a memory map, which would change or vanish with its file."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_mapped = not tensor.untyped_storage().resizable()
+        if is_mapped:
+            tensor.data = tensor.data.clone()
+
+
+def tell_limits(name: str, model: PreTrainedModel) -> None:
+    """Refuse, or say so, where the text can differ from that of the model's own `generate` or the memory surprise."""
+    for adapter_config in getattr(model, "peft_config", {}).values():
+        if getattr(adapter_config, "alora_invocation_tokens", None):
+            raise Refusal(f"the adapter of target {name} is switched on by tokens in the text: use an ordinary LoRA")
+    mode = ignored_generation_mode(model)
+    if mode:
         say(f"the generation config of {name} asks for {mode}, which is ignored: tokens are picked one by one")
-    if re.search(ROUNDS_ACTIVATIONS, str(quantisation_of(model.config))):
+    quantisation = quantisation_of(model.config)
+    if re.search(QUANTISES_ACTIVATIONS, str(quantisation)):
         say(f"{name} quantises activations, so its results depend on the batch: the text may differ from generate's")
+    if quantisation.get("quant_method") == "compressed-tensors" and not quantisation.get("use_optimized_inference"):
+        say(f"compressed-tensors unpacks {name} in its first pass, {UNPACKED}")

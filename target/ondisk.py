@@ -1,7 +1,10 @@
-"""Decoding on the fast path reads only packed weights. So a large target's own stay in its checkpoint until they are
-asked for, through `target.model` or by training. In fp32 they would take twice the memory of all the rest.
+"""Leaving a large target's matrices in its checkpoint.
+
+The CPU's fast path reads only packed copies, and in fp32 the originals would take twice the memory of all the rest.
+So they stay on disk until `target.model` or training asks for them. A file that has changed by then is refused.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,72 +14,116 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
+from common.messages import Refusal
 from target.fast import can_fuse
 from target.info import TargetInfo, read_json
 from target.x86 import can_pack
 
 
+class WeightFile:
+    """A safetensors file that can be read for as long as it stays as it was."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.first_stamp = self._stamp()
+
+    def names(self) -> list[str]:
+        with safe_open(self.path, "pt") as file:
+            return file.keys()
+
+    def view(self, name: str) -> Tensor:
+        """A memory map of a tensor, in its stored dtype. It takes memory only for as long as it lives."""
+        self._check_unchanged()
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(name)
+
+    def read(self, name: str) -> Tensor:
+        """An fp32 copy of a tensor, which no longer depends on the file."""
+        tensor = self.view(name).to(torch.float32, copy=True)
+        self._check_unchanged()
+        return tensor
+
+    def _stamp(self) -> tuple[int, ...]:
+        status = os.stat(self.path)
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _check_unchanged(self) -> None:
+        if not os.path.exists(self.path) or self._stamp() != self.first_stamp:
+            raise Refusal(
+                f"{self.path} was changed or deleted while the target still needed it: load the target again. "
+                "After target.load_weights() it needs its files no more"
+            )
+
+
 class OnDisk(nn.Module):
     """A linear layer in fp32 that reads its weight for each use."""
 
-    def __init__(self, file: str, key: str, bias: Tensor | None) -> None:
+    def __init__(self, file: WeightFile, key: str, bias: nn.Parameter | None) -> None:
         super().__init__()
-        self.file, self.key, self.bias = file, key, bias
+        self.file = file
+        self.key = key
+        self.bias = bias
 
     @property
     def weight(self) -> Tensor:
-        """As it is stored: most often in 16 bits."""
-        return _read(self.file, self.key)
+        """In its stored dtype, which most often has 16 bits."""
+        return self.file.view(self.key)
 
     def forward(self, x: Tensor) -> Tensor:
-        slices = self.weight.split(256)  # each is widened within the CPU's cache
+        slices = self.weight.split(256)  # so that each conversion to fp32 stays within the CPU's cache
         output = torch.cat([F.linear(x, rows.float()) for rows in slices], dim=-1)
         return output if self.bias is None else output + self.bias
 
+    def in_memory(self) -> nn.Linear:
+        """The ordinary layer that this one stands for."""
+        weight = self.file.read(self.key)
+        linear: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        linear.weight = nn.Parameter(weight, requires_grad=False)
+        linear.bias = self.bias
+        return linear.train(self.training)
 
-def _read(file: str, key: str) -> Tensor:
-    """A view of the file, which takes memory only for as long as it lives."""
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(key)
 
-
-def files_to_leave(info: TargetInfo, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    """The file of each tensor, if this is such a target."""
-    config = info.whole_config
-    fast = dtype == torch.float32 and can_pack(torch.empty(0, device=device)) and can_fuse(config)
-    if not (fast and info.base == info.name and info.is_large):
+def files_to_leave(info: TargetInfo, device: torch.device, dtype: torch.dtype) -> dict[str, WeightFile]:
+    """The file of each tensor, by name. Empty unless the target is large and all its layers will be packed."""
+    will_pack = dtype == torch.float32 and can_pack(torch.empty(0, device=device)) and can_fuse(info.whole_config)
+    is_adapter = info.base != info.name
+    if not will_pack or is_adapter or not info.is_large:
         return {}
-    if whole := cached_file(info.name, "model.safetensors", _raise_exceptions_for_missing_entries=False):
-        with safe_open(whole, "pt") as opened:
-            return dict.fromkeys(opened.keys(), whole)
-    shards = read_json(info.name, "model.safetensors.index.json").get("weight_map", {})
-    paths: Any = {shard: cached_file(info.name, shard) for shard in set(shards.values())}
-    return {key: paths[shard] for key, shard in shards.items()}
+    files = [WeightFile(path) for path in _safetensors_paths(info.name)]
+    return {name: file for file in files for name in file.names()}
 
 
-def leave_on_disk(model: Any, files: dict[str, str]) -> None:
-    """Make it an fp32 model, whichever dtype it was loaded in."""
+def _safetensors_paths(name: str) -> list[str]:
+    single_file = cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+    if single_file:
+        return [single_file]
+    shards = read_json(name, "model.safetensors.index.json").get("weight_map", {}).values()
+    return [str(cached_file(name, shard)) for shard in sorted(set(shards))]
+
+
+def leave_on_disk(model: Any, files: dict[str, WeightFile]) -> None:
+    """Swap the body's linear layers for OnDisk ones, and read the other weights in fp32."""
     for name, layer in list(model.model.named_modules(prefix="model")):
         if type(layer) is nn.Linear:
-            model.set_submodule(name, OnDisk(files[f"{name}.weight"], f"{name}.weight", layer.bias))
+            key = f"{name}.weight"
+            model.set_submodule(name, OnDisk(files[key], key, layer.bias))
     for name, parameter in model.named_parameters():
-        parameter.data = _read(files[name], name).to(torch.float32, copy=True)
+        parameter.data = files[name].read(name)
     model.config.dtype = torch.float32
 
 
-def is_on_disk(model: Any) -> bool:
+def is_on_disk(model: nn.Module) -> bool:
     return any(isinstance(layer, OnDisk) for layer in model.modules())
 
 
-def left_on_disk(model: Any) -> Iterator[Tensor]:
+def left_on_disk(model: nn.Module) -> Iterator[Tensor]:
+    """The weights that `model.parameters()` lacks."""
     return (layer.weight for layer in model.modules() if isinstance(layer, OnDisk))
 
 
-@torch.inference_mode(False)
-def bring_in(model: Any) -> None:
+@torch.inference_mode(False)  # the weights outlive the caller's inference mode, and may be edited
+def bring_in(model: nn.Module) -> None:
+    """Undo `leave_on_disk`."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, OnDisk):
-            weight = nn.Parameter(layer.weight.float(), requires_grad=False)
-            linear: Any = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-            linear.weight, linear.bias = weight, layer.bias
-            model.set_submodule(name, linear.train(layer.training))
+            model.set_submodule(name, layer.in_memory())
