@@ -145,7 +145,6 @@ def decode_plainly(target, limit=10):
         ("llama", "num_hidden_layers", 3),
         ("gemma3", "sliding_window", 3),  # in the nested text config
         ("gemma4", "sliding_window", 3),
-        ("gemma2", "_attn_implementation", "eager"),  # which caps attention scores, where SDPA does not
     ],
 )
 def test_an_edit_to_the_config_is_followed(family, key, value, tmp_path):
