@@ -18,6 +18,7 @@ from checkpoint.config import FULL, SLIDING, DrafterConfig
 from ddtree import generate
 from model import Drafter
 from target import Target
+from target.x86 import can_pack
 from tools import export_mnn, time_mnn
 from tools.export_mnn import pack_tokenizer
 
@@ -251,3 +252,24 @@ def test_the_timing_command(llama):
     output = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)
     _, *rows = output.stdout.splitlines()
     assert [row.split()[4] for row in rows] == ["yes"] * len(time_mnn.EXAMPLES)
+
+
+def test_the_export_takes_its_settings_as_flags():
+    flags = [
+        "--drafter=a",
+        "--target=b",
+        "--folder=c",
+        "--bits=8",
+        "--head_bits=4",
+        "--target_bits=16",
+        "--shortlist=0",
+    ]
+    settings = configurator.configure([vars(export_mnn)], flags)
+    assert (settings.folder, settings.bits, settings.head_bits, settings.shortlist) == ("c", 8, 4, 0)
+
+
+@pytest.mark.skipif(not can_pack(torch.empty(0)), reason="needs an x86 CPU")
+def test_a_target_that_is_large_enough_to_stay_on_disk_is_exported_alike(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("target.info.LARGE", 0)
+    root, _ = llama
+    assert contents(export(root / "drafter", tmp_path))["llm.mnn.weight"] == contents(root / "mnn")["llm.mnn.weight"]

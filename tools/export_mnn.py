@@ -2,6 +2,8 @@
 
 python -m tools.export_mnn --drafter=out --folder=out/mnn         # a Llama or Qwen3 target is written too
 python -m tools.export_mnn --drafter=out --folder=model --bits=8  # into a folder that MNN's llmexport.py made
+
+Each part of a model is restated as a small PyTorch module with the inputs that MNN sends, and traced.
 """
 
 import json
@@ -22,23 +24,35 @@ import configurator
 from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config
 from checkpoint.locate import default_drafter, target_of
-from common.messages import Refusal
+from common.messages import Refusal, say
 from configurator import Settings
 from model import Drafter, block_mask
 from target import Target
 from target.info import TargetInfo
 
+# the models
+drafter: str | None = None  # a folder or a hub name; by default the one in out_dir
+target: str | None = None  # by default the one that the drafter was trained for
+out_dir = "out"  # where train.py left its drafter
+# the export
+folder = "out/mnn"  # a new folder, an earlier export, or one that MNN's exporter made
+bits = 32  # for the drafter's layers: 32, 16, 8 or 4; fc always keeps 32
+head_bits: int | None = None  # gives the drafter's head a module and a precision of its own; by default it is fused
+target_bits = 32  # for the target, if it is written
+shortlist: int | None = None  # cut the drafter's head to this many first token ids, 0 for all; by default its own
+
 # ---------------------------------------------------------------------------------------------------------------------
 # A PyTorch module becomes an MNN file: traced to ONNX, then put through MNN's native converter.
 
 MNN_VERSION = "3.6.1"  # later sources have another drafter interface
-OPSET = 15
+ONNX_OPSET = 15
 
 
 def check_installed() -> None:
     advice = f"pip install MNN=={MNN_VERSION} onnx"
     try:
-        installed, _ = metadata.version("MNN"), metadata.version("onnx")
+        installed = metadata.version("MNN")
+        metadata.version("onnx")  # any version will do
     except metadata.PackageNotFoundError as error:
         raise Refusal(f"the package {error.name} is missing: {advice}") from error
     if installed != MNN_VERSION:
@@ -54,7 +68,8 @@ class CachedAttention(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, *inputs: Any) -> Any:
-        return graph.op("nanodflash::CachedAttention", *inputs).setType(inputs[0].type().with_sizes([1, None, None]))
+        node = graph.op("nanodflash::CachedAttention", *inputs)
+        return node.setType(inputs[0].type().with_sizes([1, None, None]))
 
 
 def write_module(
@@ -66,8 +81,8 @@ def write_module(
     bits: int,
 ) -> None:
     """Write the graph to `path` and its weights beside it. `varying` names the axes whose length changes."""
-    torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, OPSET)
-    torch.onnx.register_custom_op_symbolic("aten::__iand_", lambda graph, *pair: graph.op("And", *pair), OPSET)
+    torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, ONNX_OPSET)
+    torch.onnx.register_custom_op_symbolic("aten::__iand_", lambda graph, *pair: graph.op("And", *pair), ONNX_OPSET)
     with TemporaryDirectory(dir=path.parent) as scratch, warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = Path(scratch, "traced.onnx")
         torch.onnx.export(
@@ -77,15 +92,21 @@ def write_module(
             input_names=list(inputs),
             output_names=outputs,
             dynamic_axes=varying,
-            opset_version=OPSET,
+            opset_version=ONNX_OPSET,
             dynamo=False,
         )
-        options = ["--allowCustomOp", "--saveExternalData"]
-        if bits < 32:
-            options += ["--fp16"] if bits == 16 else [f"--weightQuantBits={bits}", "--weightQuantBlock=64"]
+        options = ["--allowCustomOp", "--saveExternalData", *_precision_options(bits)]
         _convert("ONNX", traced, "--MNNModel", path, scratch, *options)
         if b"CachedAttention" in path.read_bytes():
             _insert_attention(path, scratch)
+
+
+def _precision_options(bits: int) -> list[str]:
+    if bits == 32:
+        return []
+    if bits == 16:
+        return ["--fp16"]
+    return [f"--weightQuantBits={bits}", "--weightQuantBlock=64"]
 
 
 def _insert_attention(path: Path, scratch: str) -> None:
@@ -101,32 +122,33 @@ def _insert_attention(path: Path, scratch: str) -> None:
 
 
 def _rms_norm(graph: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
-    """ONNX at this opset has none. MNN fuses this spelling into one operation."""
-    two, one = (graph.op("Constant", value_t=torch.tensor(value)) for value in (2.0, 1.0))
+    """RMSNorm as ONNX operations, since this opset has none. MNN fuses exactly this pattern into one operation."""
+    two = graph.op("Constant", value_t=torch.tensor(2.0))
+    one = graph.op("Constant", value_t=torch.tensor(1.0))
     variance = graph.op("ReduceMean", graph.op("Pow", x, two), axes_i=[-1])
-    floor = graph.op("Constant", value_t=eps.node().t("value").float())
-    scale = graph.op("Div", one, graph.op("Sqrt", graph.op("Add", variance, floor)))
+    epsilon = graph.op("Constant", value_t=eps.node().t("value").float())
+    scale = graph.op("Div", one, graph.op("Sqrt", graph.op("Add", variance, epsilon)))
     return graph.op("Mul", weight, graph.op("Mul", x, scale))
 
 
-def _convert(kind: str, source: Path, flag: str, result: Path, scratch: str, *options: str) -> None:
-    """The `mnnconvert` command installs a package and reports usage, so this calls the library behind it.
+def _convert(source_format: str, source: Path, result_flag: str, result: Path, scratch: str, *options: str) -> None:
+    """Call the library behind the `mnnconvert` command, because the command installs a package and reports usage.
 
-    That is loud, leaves files where it runs and returns True on failure: it gets a process and a folder of its own.
+    The library is loud, leaves files where it runs and returns True on failure, so it gets its own process and folder.
     """
     result.unlink(missing_ok=True)
     command = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
-    command += ["-f", kind, "--modelFile", str(source), flag, str(result), *options]
+    command += ["-f", source_format, "--modelFile", str(source), result_flag, str(result), *options]
     run = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
     if run.returncode or not result.exists():
-        said = " ".join((run.stdout + run.stderr).split())[-300:]
-        raise Refusal(f"MNN's converter failed on {result.name} ({said}): check for free memory and disk space")
+        last_output = " ".join((run.stdout + run.stderr).split())[-300:]
+        raise Refusal(f"MNN's converter failed on {result.name} ({last_output}): check for free memory and disk space")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# A Llama or Qwen3 target and its tokenizer, in the files that MNN's runtime reads.
+# A Llama or Qwen3 target
 
-ADVICE = "export it with MNN's llmexport.py --dflash_path, as in docs/mnn.md, and give that folder as --folder"
+USE_LLMEXPORT = "export it with MNN's llmexport.py --dflash_path, as in docs/mnn.md, and give that folder as --folder"
 
 
 class TargetGraph(nn.Module):
@@ -134,7 +156,9 @@ class TargetGraph(nn.Module):
 
     def __init__(self, target: Target, layer_ids: list[int]) -> None:
         super().__init__()
-        self.body, self.head, self.layer_ids = target.body, target.head, layer_ids
+        self.body = target.body
+        self.head = target.head
+        self.layer_ids = layer_ids
 
     def forward(self, embeddings: Tensor, mask: Tensor, positions: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """Logits from position `first` on, and the tapped states [1, S, K*H]."""
@@ -157,35 +181,37 @@ class TargetGraph(nn.Module):
             for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
         if hasattr(attention, "q_norm"):  # Qwen3
-            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
+            queries = attention.q_norm(queries)
+            keys = attention.k_norm(keys)
         queries, keys = apply_rotary_pos_emb(queries, keys, *rope, unsqueeze_dim=2)
         return attention.o_proj(CachedAttention.apply(queries, keys, values, mask))
 
 
-def check_target(info: TargetInfo, whole: bool) -> None:
-    """Before the weights load: MNN must be able to verify with it, and we to write it if the export is `whole`."""
-    name, config = info.name, info.config
-    if "linear_attention" in (getattr(config, "layer_types", None) or []):
-        raise Refusal(f"MNN cannot take a rejected draft out of the recurrent layers of {name}: use sample.py")
-    if not whole:
+def check_target(info: TargetInfo, will_write: bool) -> None:
+    """Refuse a target that MNN cannot verify with. If we `will_write` it, also one that TargetGraph does not cover."""
+    if info.is_recurrent:
+        raise Refusal(f"MNN cannot take a rejected draft out of the recurrent layers of {info.name}: use sample.py")
+    if not will_write:
         return
-    if config.model_type not in ("llama", "qwen3"):
-        raise Refusal(f"only Llama and Qwen3 targets are written here, and this is {config.model_type}: {ADVICE}")
-    if getattr(config, "sliding_window", None):
-        raise Refusal(f"{name} has sliding windows: {ADVICE}")
+    family = info.config.model_type
+    if family not in ("llama", "qwen3"):
+        raise Refusal(f"only Llama and Qwen3 targets are written here, and this is {family}: {USE_LLMEXPORT}")
+    if getattr(info.config, "sliding_window", None):
+        raise Refusal(f"{info.name} has sliding windows: {USE_LLMEXPORT}")
 
 
 def write_target(folder: Path, target: Target, layer_ids: list[int], bits: int) -> dict[str, Any]:
-    """Returns the target's entries for config.json."""
+    """Write the target's files, and return its entries for config.json."""
     config = target.config
     if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer, and MNN needs one: add its files to that folder")
     (folder / "tokenizer.mtok").write_bytes(pack_tokenizer(target.tokenizer, target.stop_ids))
-    target.embedding.weight.bfloat16().view(torch.int16).numpy().tofile(folder / "embeddings_bf16.bin")
+    embeddings = target.embedding.weight.bfloat16().view(torch.int16)  # numpy has no bf16
+    embeddings.numpy().tofile(folder / "embeddings_bf16.bin")
     sizes = {"hidden_size": config.hidden_size, "layer_nums": config.num_hidden_layers, "attention_mask": "float"}
     (folder / "llm_config.json").write_text(json.dumps(sizes, indent=2) + "\n")
 
-    inputs = {
+    inputs = {  # an example of 3 tokens, to trace
         "input_ids": torch.zeros(3, 1, config.hidden_size),  # embeddings, in spite of the name
         "attention_mask": torch.zeros(1, 1, 3, 3),
         "position_ids": torch.arange(3, dtype=torch.int32)[None],
@@ -205,108 +231,144 @@ def write_target(folder: Path, target: Target, layer_ids: list[int], bits: int) 
     }
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# The target's tokenizer, as an .mtok file: three lines of text, then little-endian records that each start with a tag
+
+MTOK_MAGIC = "430 4"  # the first line
+# MNN's tags
+NO_NORMALIZER = 0
+SPLIT_BYTE_LEVEL = 1
+SPLIT_DIGITS = 2
+SPLIT_REGEX = 4
+SPLIT_SEQUENCE = 6
+BPE_MODEL = 0
+BYTE_LEVEL_DECODER = 0
+NO_FLAGS = 0
+
+
 def pack_tokenizer(tokenizer: Any, stop_ids: list[int]) -> bytes:
-    """A byte-level BPE tokenizer as an .mtok file: three lines of text, then little-endian records, each tagged."""
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())  # as in tokenizer.json
     kinds = [(spec[part] or {}).get("type") for part in ("normalizer", "model", "decoder")]
     if kinds not in ([None, "BPE", "ByteLevel"], ["NFC", "BPE", "ByteLevel"]):
-        raise Refusal(f"the target's tokenizer is not plain byte-level BPE: {ADVICE}")
-    prefix = [] if tokenizer.chat_template else tokenizer.encode("")  # a template writes the start token itself
-    header = f"430 4\n0 {len(stop_ids)} {len(prefix)}\n{' '.join(map(str, stop_ids + prefix))}\n"
-    records = [header.encode(), b"\0", _pack_splitter(spec["pre_tokenizer"] or {})]  # 0: no normaliser
-
-    ids, merges, added = tokenizer.get_vocab(), spec["model"]["merges"], spec["added_tokens"]
-    silent = {token["id"] for token in added} & {*stop_ids}  # MNN would print a stop token that was drafted
-    spellings = {index: text for text, index in ids.items() if index not in silent}
-    vocabulary = sorted((spellings.get(index, ""), index) for index in range(max(ids.values()) + 1))
-    records.append(struct.pack("<BIBBI", 0, len(vocabulary), False, False, len(merges)))  # 0: BPE
-    records += [_pack_text(text) + struct.pack("<I", index) for text, index in vocabulary]
-    pairs = sorted((ids[left], ids[right], rank) for rank, (left, right) in enumerate(merges))
-    records += [struct.pack("<III", *pair) for pair in pairs]
-
-    records.append(struct.pack("<BI", 0, len(added)))  # 0: the byte-level decoder
-    for token in added:
-        records.append(struct.pack("<IBBB", token["id"], token["special"], token["lstrip"], token["rstrip"]))
-        records.append(_pack_text(token["content"]))
-    records.append(_pack_text(tokenizer.get_chat_template() if tokenizer.chat_template else "", length="<I"))
-    records += [_pack_text(tokenizer.eos_token or ""), b"\0", _pack_text(tokenizer.bos_token or "")]  # 0: no flags
+        raise Refusal(f"the target's tokenizer is not plain byte-level BPE: {USE_LLMEXPORT}")
+    start_ids = [] if tokenizer.chat_template else tokenizer.encode("")  # a template writes the start token itself
+    listed_ids = " ".join(map(str, stop_ids + start_ids))
+    header = f"{MTOK_MAGIC}\n0 {len(stop_ids)} {len(start_ids)}\n{listed_ids}\n"
+    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    # MNN would print a stop token that was drafted, so those get an empty text.
+    silent_ids = {token["id"] for token in spec["added_tokens"]} & set(stop_ids)
+    records = [
+        header.encode(),
+        bytes([NO_NORMALIZER]),
+        _pack_pre_tokenizer(spec["pre_tokenizer"] or {}),
+        _pack_bpe(tokenizer.get_vocab(), spec["model"]["merges"], silent_ids),
+        bytes([BYTE_LEVEL_DECODER]),
+        _pack_added_tokens(spec["added_tokens"]),
+        _pack_text(template, length_format="<I"),
+        _pack_text(tokenizer.eos_token or ""),
+        bytes([NO_FLAGS]),
+        _pack_text(tokenizer.bos_token or ""),
+    ]
     return b"".join(records)
 
 
-def _pack_splitter(splitter: dict[str, Any]) -> bytes:
-    match splitter:
+def _pack_pre_tokenizer(spec: dict[str, Any]) -> bytes:
+    match spec:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return bytes([1, splitter["use_regex"]])
+            return bytes([SPLIT_BYTE_LEVEL, spec["use_regex"]])
         case {"type": "Digits", "individual_digits": True}:
-            return bytes([2, True])
+            return bytes([SPLIT_DIGITS, True])
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return bytes([4]) + _pack_text(pattern) + bytes([0, 0])
+            return bytes([SPLIT_REGEX]) + _pack_text(pattern) + bytes([0, 0])  # 0, 0: not inverted, and isolated
         case {"type": "Sequence", "pretokenizers": steps}:
-            return struct.pack("<BI", 6, len(steps)) + b"".join(map(_pack_splitter, steps))
-    raise Refusal(f"the target's tokenizer splits text in an unsupported way ({splitter}): {ADVICE}")
+            return struct.pack("<BI", SPLIT_SEQUENCE, len(steps)) + b"".join(map(_pack_pre_tokenizer, steps))
+    raise Refusal(f"the target's tokenizer splits text in an unsupported way ({spec}): {USE_LLMEXPORT}")
 
 
-def _pack_text(text: str, length: str = "<H") -> bytes:
-    return struct.pack(length, len(text.encode())) + text.encode()
+def _pack_bpe(id_of: dict[str, int], merges: list[list[str]], silent_ids: set[int]) -> bytes:
+    """The sizes, then every id sorted by its text, then the merges sorted by their pair of ids."""
+    text_of = {token: text for text, token in id_of.items() if token not in silent_ids}
+    vocab_size = max(id_of.values()) + 1
+    vocabulary = sorted((text_of.get(token, ""), token) for token in range(vocab_size))
+    ranked_pairs = sorted((id_of[left], id_of[right], rank) for rank, (left, right) in enumerate(merges))
+    byte_fallback = False
+    maps_bytes = False  # the pre-tokenizer has done that
+    records = [struct.pack("<BIBBI", BPE_MODEL, vocab_size, byte_fallback, maps_bytes, len(merges))]
+    records += [_pack_text(text) + struct.pack("<I", token) for text, token in vocabulary]
+    records += [struct.pack("<III", *pair) for pair in ranked_pairs]
+    return b"".join(records)
+
+
+def _pack_added_tokens(tokens: list[dict[str, Any]]) -> bytes:
+    records = [struct.pack("<I", len(tokens))]
+    for token in tokens:
+        records.append(struct.pack("<IBBB", token["id"], token["special"], token["lstrip"], token["rstrip"]))
+        records.append(_pack_text(token["content"]))
+    return b"".join(records)
+
+
+def _pack_text(text: str, length_format: str = "<H") -> bytes:
+    return struct.pack(length_format, len(text.encode())) + text.encode()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Write a folder that MNN's DFlash runtime loads. docs/mnn.md has the details.
+# The drafter
 
-# the models
-drafter: str | None = None  # a folder or a hub name; by default the one in out_dir
-target: str | None = None  # by default the one that the drafter was trained for
-out_dir = "out"  # where train.py left its drafter
-# the export
-folder = "out/mnn"  # a new folder, an earlier export, or one that MNN's exporter made
-bits = 32  # for the drafter's layers: 32, 16, 8 or 4; fc always keeps 32
-head_bits: int | None = None  # gives the drafter's head a module and a precision of its own; by default it is fused
-target_bits = 32  # for the target, if it is written
-shortlist: int | None = None  # cut the drafter's head to this many first token ids, 0 for all; by default its own
-
-HIDDEN = -3e4  # the score of a key that is not seen; it fits in fp16
+MASKED = -3e4  # added to the score of a key that is not seen; it fits in fp16
 
 
 class DrafterGraph(nn.Module):
-    """One round. MNN keeps no cache for a drafter and sends a mask of zeros, so both are made here."""
+    """One round of drafting. MNN has no KV cache for a drafter and sends a mask of zeros, so both are made here."""
 
     def __init__(self, drafter: Drafter, head: nn.Module) -> None:
         super().__init__()
-        self.drafter, self.head = drafter, head
+        self.drafter = drafter
+        self.head = head
 
-    def forward(self, block: Tensor, context: Tensor, zeros: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
-        """block [1, B, H] lies at positions [1, B]; seen [1, C + B] has the positions of context [1, C, H] too."""
+    def forward(
+        self, block: Tensor, context: Tensor, zero_mask: Tensor, block_positions: Tensor, all_positions: Tensor
+    ) -> Tensor:
+        """block [1, B, H], context [1, C, H], block_positions [1, B], and all_positions [1, C + B], context first."""
         config = self.drafter.config
-        x, rope = block * config.input_embedding_scale, self.drafter.rope(positions[0].float())
-        length = torch.as_tensor(context.shape[1])
+        x = block * config.input_embedding_scale
+        block_rope = self.drafter.rope(block_positions[0].float())
+        context_length = torch.as_tensor(context.shape[1])  # as a tensor, so that the trace does not fix it
         layer: Any
         for layer in self.drafter.layers:
-            # a sliding layer projects only its window; MNN wraps a slice that starts before the first row
-            start = (length - layer.window).clamp(min=0) if layer.window else 0
-            behind = seen[0, start : -config.block_size]
-            keys_values = layer.self_attn.keys_values(context[:, start:], self.drafter.rope(behind.float()))
-            visible = block_mask(behind, positions, seen[0, :1], layer.causal, layer.window)
-            mask = zeros[0, 0, :, :1] + HIDDEN * (1 - visible.float())  # an unused input would leave the graph
-            x = layer(x, rope, keys_values, [(slice(None), mask)])
+            # A sliding layer projects only its window. Without the clamp, MNN would wrap a negative start around.
+            start = (context_length - layer.window).clamp(min=0) if layer.window else 0
+            context_positions = all_positions[0, start : -config.block_size]
+            context_rope = self.drafter.rope(context_positions.float())
+            keys_values = layer.self_attn.keys_values(context[:, start:], context_rope)
+            document_start = all_positions[0, :1]
+            visible = block_mask(context_positions, block_positions, document_start, layer.causal, layer.window)
+            mask = zero_mask[0, 0, :, :1] + MASKED * (1 - visible.float())  # the trace would drop an unused input
+            x = layer(x, block_rope, keys_values, [(slice(None), mask)])
         return self.head(self.drafter.norm(x))
 
 
-def write_drafter(path: Path, drafter: Drafter, rows: int, bits: int, head_bits: int | None) -> dict[str, Any]:
-    """Returns the drafter's entries for config.json. The head scores the first `rows` token ids, or all for 0."""
-    config, size = drafter.config, drafter.config.block_size
+def write_drafter(path: Path, drafter: Drafter, head_rows: int, bits: int, head_bits: int | None) -> dict[str, Any]:
+    """Write the drafter's files, and return its entries for config.json.
+
+    The head scores the first `head_rows` token ids, or all for 0.
+    """
+    config = drafter.config
+    block_size = config.block_size
+    length = 3  # of the example context that is traced
     projection = nn.Sequential(drafter.fc, drafter.hidden_norm)
-    inputs = {"target_hidden": torch.zeros(1, 3, drafter.fc.in_features)}
+    inputs = {"target_hidden": torch.zeros(1, length, drafter.fc.in_features)}
     write_module(path / "dflash_fc.mnn", projection, inputs, ["context_hidden"], {"target_hidden": [1]}, bits=32)
 
-    # MNN takes the argmax, which a multiplier and a soft cap do not move
+    # The head's multiplier and soft cap are left out: MNN takes the argmax, which they do not move.
     head = nn.Linear(config.hidden_size, 1, bias=False)
-    head.weight = nn.Parameter(drafter.target.head.weight[: rows or None].float().clone())
-    block, positions = torch.zeros(1, size, config.hidden_size), torch.arange(3 + size, dtype=torch.int32)[None]
+    head.weight = nn.Parameter(drafter.target.head.weight[: head_rows or None].float().clone())
+    block = torch.zeros(1, block_size, config.hidden_size)
+    positions = torch.arange(length + block_size, dtype=torch.int32)[None]
     inputs = {
         "noise_embedding": block,
-        "context_hidden": torch.zeros(1, 3, config.hidden_size),
-        "attention_mask": torch.zeros(1, 1, size, 3 + size),
-        "q_position_ids": positions[:, 3:].clone(),
+        "context_hidden": torch.zeros(1, length, config.hidden_size),
+        "attention_mask": torch.zeros(1, 1, block_size, length + block_size),
+        "q_position_ids": positions[:, length:].clone(),
         "k_position_ids": positions,
     }
     varying = {"context_hidden": [1], "attention_mask": [3], "k_position_ids": [1]}
@@ -322,14 +384,21 @@ def write_drafter(path: Path, drafter: Drafter, rows: int, bits: int, head_bits:
         "dflash_model": "dflash.mnn",
         "dflash_fc": "dflash_fc.mnn",
         "dflash_lmhead": "" if head_bits is None else "dflash_lmhead.mnn",
-        "dflash_block_size": size,
+        "dflash_block_size": block_size,
         "dflash_mask_token_id": config.mask_token_id,
         "dflash_target_layer_ids": config.target_layer_ids,
     }
 
 
-def foreign_settings(path: Path, config: DrafterConfig) -> dict[str, Any]:
-    """The config.json of a folder that MNN's exporter made. Nothing, for a new folder or an earlier export of ours."""
+# ---------------------------------------------------------------------------------------------------------------------
+# The folder
+
+
+def read_llmexport_config(path: Path, config: DrafterConfig) -> dict[str, Any]:
+    """The config.json of a folder that MNN's llmexport.py made, once its target is found to fit the drafter.
+
+    Empty for a new folder, and for an earlier export of ours.
+    """
     if not (path / "config.json").exists():
         if (path / "llm.mnn").exists():
             raise Refusal(f"{path} has an llm.mnn but no config.json: restore that, or give a new --folder")
@@ -339,18 +408,19 @@ def foreign_settings(path: Path, config: DrafterConfig) -> dict[str, Any]:
         return {}
     if not (path / settings.get("llm_model", "llm.mnn")).exists():
         raise Refusal(f"{path} has a config.json but no MNN model: give a new --folder")
-    given, needed = settings.get("dflash_target_layer_ids", []), config.target_layer_ids
-    if given != needed:
-        raise Refusal(f"the target in {path} puts out layers {given}, but the drafter reads {needed}: {ADVICE}")
+    tapped = settings.get("dflash_target_layer_ids", [])
+    needed = config.target_layer_ids
+    if tapped != needed:
+        raise Refusal(f"the target in {path} puts out layers {tapped}, but the drafter reads {needed}: {USE_LLMEXPORT}")
     sizes = _read_json(path / settings.get("llm_config", "llm_config.json"))
     if (sizes.get("hidden_size"), sizes.get("layer_nums")) != (config.hidden_size, config.num_target_layers):
-        raise Refusal(f"the target in {path} has another width or depth than the drafter's target: {ADVICE}")
+        raise Refusal(f"the target in {path} has another width or depth than the drafter's target: {USE_LLMEXPORT}")
     return settings
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return {**json.loads(path.read_text(encoding="utf-8-sig"))}
+        return {**json.loads(path.read_text(encoding="utf-8-sig"))}  # a TypeError unless it is a JSON object
     except (ValueError, TypeError) as error:
         raise Refusal(f"{path} is damaged ({error}): repair it, or give a new --folder") from error
 
@@ -359,32 +429,35 @@ def main(settings: Settings) -> None:
     check_installed()
     if not {bits, target_bits, head_bits} <= {32, 16, 8, 4, None}:
         raise Refusal("bits, head_bits and target_bits must each be 32, 16, 8 or 4")
-    name, path = settings.drafter or default_drafter(out_dir), Path(folder).resolve()
+    name = settings.drafter or default_drafter(out_dir)
+    path = Path(folder).resolve()
     config = read_config(name)
-    rows = config.shortlist if shortlist is None else shortlist
-    if rows < 0:
+    head_rows = config.shortlist if shortlist is None else shortlist
+    if head_rows < 0:
         raise Refusal("shortlist is negative: give a number of token ids, or 0 for all")
-    entries = foreign_settings(path, config)
-    dtype = "bfloat16" if entries else "float32"  # a target that is not written only lends its head
+    entries = read_llmexport_config(path, config)
+    writes_target = not entries
     info = target_of(name, settings.target)
-    check_target(info, whole=not entries)
+    check_target(info, writes_target)
+    dtype = "float32" if writes_target else "bfloat16"  # a target that is not written only lends its head
     target = Target.from_pretrained(info, "cpu", dtype)
     drafter = Drafter.from_pretrained(name, target, dtype=torch.float32)
 
     path.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".exporting", dir=path) as scratch:  # a failure leaves the folder as it was
         staging = Path(scratch)
-        if not entries:
+        if writes_target:
+            target.load_weights()  # a large target leaves them on disk, where a trace cannot follow
             entries = write_target(staging, target, config.target_layer_ids, target_bits)
             entries["nanodflash_target"] = target.name
-        entries |= write_drafter(staging, drafter, rows, bits, head_bits)
+        entries |= write_drafter(staging, drafter, head_rows, bits, head_bits)
         (staging / "config.json").write_text(json.dumps(entries, indent=2, ensure_ascii=False) + "\n", "utf-8")
         for file in sorted(staging.iterdir()):
             file.replace(path / file.name)
     if config.selector_rank:
-        print("DFlash 2's selector is left out: MNN takes each slot's best token on its own", file=sys.stderr)
-    if 0 < rows < config.vocab_size:
-        print(f"Only the first {rows} token ids are drafted; --shortlist=0 keeps the whole head", file=sys.stderr)
+        say("DFlash 2's selector is left out: MNN takes each slot's best token on its own")
+    if 0 < head_rows < config.vocab_size:
+        say(f"Only the first {head_rows} token ids are drafted; --shortlist=0 keeps the whole head")
     print(path / "config.json")
 
 
