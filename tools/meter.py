@@ -19,100 +19,142 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-FLOPS_A_SECOND, BYTES_A_SECOND, SHORTEST_KERNEL = 700e12, 3.0e12, 2e-6
-GATHERS = ("embedding", "gather", "index", "index_select")  # read only as much of their first input as they return
-SCATTERS = ("index_add_", "index_copy_", "index_put_", "scatter_", "scatter_add_")  # touch only a part of it
+FLOPS_PER_SECOND = 700e12
+BYTES_PER_SECOND = 3.0e12
+SHORTEST_KERNEL = 2e-6  # seconds
+
+# Operations that do not read all of their first input
+GATHERS = ("embedding", "gather", "index", "index_select")  # read only as much of it as they return
+SCATTERS = ("index_add_", "index_copy_", "index_put_", "scatter_", "scatter_add_")  # write their last input into it
 FILLS = ("copy_", "fill_", "normal_", "uniform_", "zero_", "new_full", "new_ones", "new_zeros")  # never read it
 
 
-def leaves(value: Any) -> list[Any]:
-    return [leaf for part in value for leaf in leaves(part)] if isinstance(value, list | tuple) else [value]
+def flatten(value: object) -> list[object]:
+    """The leaves of nested lists and tuples."""
+    if isinstance(value, list | tuple):
+        return [leaf for part in value for leaf in flatten(part)]
+    return [value]
 
 
-def on_device(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(values) if isinstance(leaf, Tensor) and leaf.is_meta]
+def meta_tensors(*values: object) -> list[Tensor]:
+    """The tensors among these values that would be on the GPU."""
+    return [leaf for leaf in flatten(values) if isinstance(leaf, Tensor) and leaf.is_meta]
 
 
-def size(tensor: Tensor) -> int:
-    """In bytes. What is broadcast is read once."""
-    return tensor.itemsize * math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+def bytes_of(tensor: Tensor) -> int:
+    """A broadcast axis has a stride of 0, and is read once."""
+    lengths = [length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride != 0]
+    return tensor.itemsize * math.prod(lengths)
 
 
-def _layout(value: Any) -> tuple:
-    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else (type(value), value)
+def _layout(value: object) -> tuple:
+    """All that the shape of a result can depend on, in one argument."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return type(value), value
 
 
 class Meter(TorchDispatchMode):
+    """While it is active, PyTorch hands it every operation. It adds up their costs, and tracks the memory in use."""
+
     def __init__(self) -> None:
         super().__init__()
         self.cost: Counter[str] = Counter()  # kernels, flops, bytes and nanoseconds
-        self.alive: dict[int, int] = {}  # each storage's bytes
-        self.held = self.peak = 0
-        self.layouts: dict[tuple, tuple] = {}
+        self.storage_bytes: dict[int, int] = {}  # by the id of each live storage
+        self.allocated = 0  # their sum
+        self.peak = 0
+        self.result_layouts: dict[tuple, tuple] = {}  # by the operation and its arguments' layouts
 
     def take(self) -> Counter[str]:
-        """The cost and the peak of memory since the last call."""
-        cost, self.cost = self.cost, Counter()
-        cost["peak"], self.peak = self.peak, self.held
+        """Return the cost and the peak of memory since the last call, and start counting anew."""
+        cost = self.cost
+        cost["peak"] = self.peak
+        self.cost = Counter()
+        self.peak = self.allocated
         return cost
 
     def charge(self, flops: int, tensors: list[Tensor]) -> None:
-        moved = sum(map(size, tensors))
-        seconds = max(flops / FLOPS_A_SECOND, moved / BYTES_A_SECOND, SHORTEST_KERNEL)
+        """Count one kernel, which reads or writes each of these tensors once."""
+        moved = sum(map(bytes_of, tensors))
+        seconds = max(flops / FLOPS_PER_SECOND, moved / BYTES_PER_SECOND, SHORTEST_KERNEL)
         self.cost.update(kernels=1, flops=flops, bytes=moved, nanoseconds=round(seconds * 1e9))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        kwargs = kwargs or {}
         if torch.is_inference_mode_enabled() and func._can_decompose():  # there, operations like `linear` arrive whole
             with self:
                 return func.decompose(*args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
-        read = on_device(args, [value for key, value in kwargs.items() if key != "out"])
-        if read and name == "_local_scalar_dense":  # code that reads a value, such as a loss, gets ones
-            return torch.ones((), dtype=read[0].dtype).item()
-        if read and kwargs.get("device") == torch.device("cpu"):
-            return torch.ones(read[0].shape, dtype=kwargs.get("dtype", read[0].dtype))
-        result = self._run(func, args, kwargs) if read else func(*args, **kwargs)
-        changed = [arg for arg, its in zip(args, func._schema.arguments, strict=False) if its.is_write]
-        written = on_device(changed or result)
-        fresh = [self._follow(tensor.untyped_storage()) for tensor in written]
-        if "empty" in name or not any(map(size, written)) or not (any(fresh) or func._schema.is_mutable):
-            return result
-        if name in GATHERS:
-            read[0] = written[0]
-        elif name in SCATTERS:
-            read, written = read[1:], read[-1:]
-        elif name in FILLS or name.endswith("_like"):
-            read = read[1:]
-        formula = flop_registry.get(getattr(torch.ops.aten, name.removesuffix("_"), None))
-        if torch.Tag.inplace_view not in func.tags:
-            self.charge(formula(*args, **kwargs, out_val=result) if formula else 0, read + written)
+
+        inputs = meta_tensors(args, [value for key, value in kwargs.items() if key != "out"])
+        if not inputs:
+            result = func(*args, **kwargs)
+        elif func.overloadpacket is torch.ops.aten._local_scalar_dense:  # .item(): there are no values, so give a one
+            return torch.ones((), dtype=inputs[0].dtype).item()
+        elif kwargs.get("device") == torch.device("cpu"):  # .cpu(): likewise
+            return torch.ones(inputs[0].shape, dtype=kwargs.get("dtype", inputs[0].dtype))
+        else:
+            result = self._run_cached(func, args, kwargs)
+
+        changed_in_place = [arg for arg, spec in zip(args, func._schema.arguments, strict=False) if spec.is_write]
+        outputs = meta_tensors(changed_in_place or result)
+        newly_allocated = [self._track(tensor.untyped_storage()) for tensor in outputs]
+        if _is_kernel(func, outputs, allocates=any(newly_allocated)):
+            self.charge(_flops(func, args, kwargs, result), _tensors_moved(func, inputs, outputs))
         return result
 
-    def _run(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        """Meta kernels are slow Python. Layers repeat them, and then the layout of the last result will do."""
-        key = func, *map(_layout, leaves([args, *kwargs.items()]))
-        if key in self.layouts:
-            shape, strides, dtype = self.layouts[key]
+    def _run_cached(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """Meta kernels are slow Python, and every layer repeats them. A repeat needs only the result's layout."""
+        key = (func, *map(_layout, flatten([args, *kwargs.items()])))
+        if key in self.result_layouts:
+            shape, strides, dtype = self.result_layouts[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.is_meta and id(result.untyped_storage()) not in self.alive:
-            self.layouts[key] = _layout(result)
+        if isinstance(result, Tensor) and result.is_meta and id(result.untyped_storage()) not in self.storage_bytes:
+            self.result_layouts[key] = _layout(result)
         return result
 
-    def _follow(self, storage: torch.UntypedStorage) -> bool:
+    def _track(self, storage: torch.UntypedStorage) -> bool:
         """Count a storage until it is freed. Returns whether it is new."""
-        if id(storage) in self.alive:
+        if id(storage) in self.storage_bytes:
             return False
-        self.alive[id(storage)] = storage.nbytes()
-        self.held += storage.nbytes()
-        self.peak = max(self.peak, self.held)
+        self.storage_bytes[id(storage)] = storage.nbytes()
+        self.allocated += storage.nbytes()
+        self.peak = max(self.peak, self.allocated)
         weakref.finalize(storage, self._free, id(storage))
         return True
 
-    def _free(self, key: int) -> None:
-        self.held -= self.alive.pop(key)
+    def _free(self, storage_id: int) -> None:
+        self.allocated -= self.storage_bytes.pop(storage_id)
+
+
+def _is_kernel(func: Any, outputs: list[Tensor], allocates: bool) -> bool:
+    """Whether an operation writes values. Some only allocate, change a tensor's shape, or return their input."""
+    if "empty" in func.overloadpacket.__name__ or torch.Tag.inplace_view in func.tags:
+        return False
+    if sum(map(bytes_of, outputs)) == 0:
+        return False
+    return allocates or func._schema.is_mutable
+
+
+def _tensors_moved(func: Any, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Tensors whose sizes add up to what the kernel reads and writes."""
+    name = func.overloadpacket.__name__
+    if name in GATHERS:
+        return [outputs[0], *inputs[1:], *outputs]
+    if name in SCATTERS:
+        return inputs[1:] + inputs[-1:]
+    if name in FILLS or name.endswith("_like"):
+        return inputs[1:] + outputs
+    return inputs + outputs
+
+
+def _flops(func: Any, args: tuple, kwargs: dict, result: Any) -> int:
+    """By PyTorch's own formulas, which cover matrix products and convolutions. All else counts as 0."""
+    out_of_place = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), None)
+    formula = flop_registry.get(out_of_place)
+    return formula(*args, **kwargs, out_val=result) if formula else 0
 
 
 class Fused(torch.autograd.Function):
@@ -121,28 +163,32 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, meter: Meter, flops: int, *inputs: Any) -> Tensor:
         output = inputs[0].new_empty(inputs[0].shape)
-        meter.charge(flops, on_device(inputs, output))
-        ctx.meter, ctx.flops = meter, flops
+        meter.charge(flops, meta_tensors(inputs, output))
+        ctx.meter = meter
+        ctx.flops = flops
         ctx.save_for_backward(*inputs, output if flops else None)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple:  # type: ignore[override]
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        gradients = [torch.empty_like(x) if needed else None for x, needed in zip(saved[:-1], wanted, strict=True)]
-        ctx.meter.charge(ctx.flops * 5 // 2, on_device(saved, gradient, gradients))
+        *inputs, output = ctx.saved_tensors
+        needs_gradient = ctx.needs_input_grad[2:]  # past `meter` and `flops`
+        gradients = [torch.empty_like(x) if needed else None for x, needed in zip(inputs, needs_gradient, strict=True)]
+        flops = ctx.flops * 5 // 2  # attention's backward has five products to the forward's two
+        ctx.meter.charge(flops, meta_tensors(inputs, output, gradient, gradients))
         return None, None, *gradients
 
 
 @contextmanager
 def metered() -> Iterator[Meter]:
     """A Meter, with CUDA's fused kernels in the place of those that the meta device takes apart."""
-    meter, generator = Meter(), torch.Generator
+    meter = Meter()
+    cpu_generator = torch.Generator
 
     def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> Tensor:
         if attn_mask is not None and attn_mask.dtype == torch.bool:  # the kernel takes an additive mask
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
-        flops = 4 * query.numel() * key.shape[2]
+        flops = 4 * query.numel() * key.shape[2]  # two products, of 2 FLOPs a pair of numbers
         return Fused.apply(meter, flops, query.transpose(1, 2), key, value, attn_mask).transpose(1, 2)
 
     def rms_norm(x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
@@ -153,8 +199,8 @@ def metered() -> Iterator[Meter]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(F, scaled_dot_product_attention=attention, rms_norm=rms_norm))
-        stack.enter_context(patch("torch.Generator", lambda *_, **__: generator()))  # the meta device has none
-        stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))
+        stack.enter_context(patch("torch.Generator", lambda *_, **__: cpu_generator()))  # the meta device has none
+        stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))  # it rejects the meta device
         for family in ("qwen3_5", "qwen3_5_moe"):
             rule = f"transformers.models.{family}.modeling_{family}.torch_chunk_gated_delta_rule"
             stack.enter_context(patch(rule, delta_rule))

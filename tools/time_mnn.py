@@ -1,4 +1,4 @@
-"""MNN's tokens per second with and without the drafter, in turns on the same prompts, and whether the texts agree.
+"""MNN's tokens per second with and without the drafter, run alternately on each prompt, and whether the texts agree.
 
 python -m tools.time_mnn --folder=out/mnn --threads=2
 """
@@ -47,12 +47,29 @@ def load(path: str | Path, drafting: bool, **overrides: Any) -> Any:
 
 
 def answer(prompt: str, limit: int, drafting: bool) -> tuple[list[int], float]:
-    """The tokens, and the seconds that they took, the prompt's pass included."""
+    """The tokens, and the seconds that they took, prefill included."""
     engine = load(folder, drafting, thread_num=threads, memory=memory)
     ids = engine.tokenizer_encode(engine.apply_chat_template(prompt))
+    counted = limit - 1 if drafting else limit  # with a drafter, MNN does not count the first token
     start = time.perf_counter()
-    tokens = engine.generate(ids, max(1, limit - drafting))  # with a drafter, MNN does not count the first token
+    tokens = engine.generate(ids, max(1, counted))
     return tokens[:limit], time.perf_counter() - start
+
+
+def compare(prompt: str) -> str:
+    """A row of the table: the best speed of each way, and whether they always wrote the same text."""
+    plain_speed = 0.0
+    drafted_speed = 0.0
+    same_text = "yes"
+    for _ in range(repeats):
+        expected, seconds = answer(prompt, max_new_tokens, drafting=False)
+        plain_speed = max(plain_speed, len(expected) / seconds)
+        tokens, seconds = answer(prompt, len(expected), drafting=True)  # a drafted round can run past a stop token
+        drafted_speed = max(drafted_speed, len(tokens) / seconds)
+        if tokens != expected:
+            same_text = "NO"
+    speeds = f"{plain_speed:8.1f} {drafted_speed:10.1f} {drafted_speed / plain_speed:9.2f}"
+    return f"{len(expected):6} {speeds}  {same_text:9}  {prompt[:40]!r}"
 
 
 def main(settings: Settings) -> None:
@@ -61,19 +78,12 @@ def main(settings: Settings) -> None:
         raise Refusal("max_new_tokens, repeats and threads must be 1 or more, and memory high or low")
     if not all(prompts or EXAMPLES):
         raise Refusal("a prompt is empty: give each some text")
+    # MNN logs to standard output. So the table gets a copy of that stream, and the stream itself goes to stderr.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as results:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # MNN logs to standard output
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         print("tokens  plain/s  drafter/s  speed-up  same text  prompt", file=results, flush=True)
         for prompt in prompts or EXAMPLES:
-            plain, drafted, same = 0.0, 0.0, True
-            for _ in range(repeats):
-                expected, seconds = answer(prompt, max_new_tokens, drafting=False)
-                plain = max(plain, len(expected) / seconds)
-                tokens, seconds = answer(prompt, len(expected), drafting=True)  # it would run past a stop token
-                drafted = max(drafted, len(tokens) / seconds)
-                same &= tokens == expected
-            speeds = f"{len(expected):6} {plain:8.1f} {drafted:10.1f} {drafted / plain:9.2f}"
-            print(f"{speeds}  {'yes' if same else 'NO':9}  {prompt[:40]!r}", file=results, flush=True)
+            print(compare(prompt), file=results, flush=True)
 
 
 if __name__ == "__main__":
