@@ -48,6 +48,10 @@ class TargetInfo:
         """The config of the whole model, with any vision tower."""
         return self._model.config
 
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self._model.generation_config
+
     @overridable_property
     def config(self) -> Any:
         """The config of the language model."""
@@ -59,7 +63,7 @@ class TargetInfo:
     @overridable_property
     def stop_ids(self) -> list[int]:
         """The tokens that end a text. Once the generation config's `eos_token_id` is edited, it alone counts."""
-        current = eos_ids(self._model.generation_config)
+        current = eos_ids(self.generation_config)
         return self._stop_ids_at_load if current == self._eos_ids_at_load else current
 
     @overridable_property
