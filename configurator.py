@@ -18,9 +18,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-try:  # the collector would spend a second walking the objects of torch and transformers, and free none
+try:  # the garbage collector would spend a second walking the objects of torch and transformers, and free none
     gc.disable()
     import transformers.modeling_utils  # noqa: F401
 
@@ -29,46 +29,70 @@ finally:
     gc.freeze()
     gc.enable()
 
-FLAG = "the command line"
+FLAG = "the command line"  # the origin of a setting that no config file gave
 
 
 class Settings(SimpleNamespace):
+    """A script's settings, as attributes. The script itself is the one list of their names and types."""
+
+    _defaults: dict[str, Any]  # as they are written in the script
+    _base: dict[str, Any]  # the values before any flag or config file was applied
     _origins: dict[str, str]  # for each setting that was given: FLAG, or the config file
-    _base: dict[str, Any]  # the values before any was given
 
     def but(self, **changes: Any) -> "Settings":
+        """A copy with these changes."""
         return Settings(**vars(self) | changes)
+
+    def update(self, changes: dict[str, Any]) -> None:
+        vars(self).update(changes)
+
+    def default(self, name: str) -> Any:
+        return self._defaults[name]
+
+    def origin(self, name: str) -> str | None:
+        """FLAG or the config file that last set the setting, if any did."""
+        return self._origins.get(name)
 
     def given(self, *names: str) -> bool:
         """Whether a flag or a config file has set any of these."""
         return any(name in self._origins for name in names)
 
-    def given_along_with(self, name: str, other: str) -> bool:
-        """By a flag, or by the same config file."""
-        return self._origins.get(name) in (FLAG, self._origins.get(other, FLAG))
-
-    def forget_files_that_set(self, names: Sequence[str]) -> list[str]:
-        """Undo all that those config files did, and return them."""
-        files = {self._origins.get(name, FLAG) for name in names} - {FLAG}
-        vars(self).update({name: self._base[name] for name, origin in self._origins.items() if origin in files})
-        return sorted(files)
+    def undo_file(self, file: str) -> None:
+        """Take back all that a config file has set."""
+        self.update({name: self._base[name] for name, origin in self._origins.items() if origin == file})
 
     def stored(self) -> dict[str, Any]:
-        """Those that JSON can hold."""
-        plain = bool | int | float | str | list | dict | None
+        """The settings that JSON can hold."""
+        plain = bool | int | float | str | list | tuple | dict | None
         return {name: value for name, value in vars(self).items() if name[0] != "_" and isinstance(value, plain)}
 
 
-def run(main: Callable, script: dict, also: str | None = None, base: Callable | None = None, spare: str = "") -> None:
-    """Call `main(settings)`. `spare` names the settings that save memory.
+class Unset(NamedTuple):
+    """A default that leaves a setting for the script to choose. Until the script does, the setting has its fallback."""
 
-    `also` names a script whose settings this one takes too. `base(settings)` can give other defaults to start from.
+    fallbacks: dict[str, Any]  # by the setting's name
+
+
+def run(
+    main: Callable[[Settings], None],
+    script: dict[str, Any],
+    also: str | None = None,
+    base: Callable[[Settings], dict[str, Any]] | None = None,
+    spare: str = "tree_budget, or use a shorter prompt",
+) -> None:
+    """Apply the command line to the script's globals, and call `main(settings)`.
+
+    `also` names another script whose settings this one takes too. `base(settings)` gives values to start from in place
+    of the defaults. `spare` names the settings to lower when memory runs out.
     """
-    with as_a_command(spare or "tree_budget, or use a shorter prompt"):
-        scripts = [runpy.run_path(str(Path(__file__).parent / also)), script] if also else [script]
+    with as_a_command(spare):
+        scripts = [script]
+        if also:
+            scripts.insert(0, runpy.run_path(str(Path(__file__).parent / also)))
         settings = configure(scripts, sys.argv[1:])
-        if saved := base and base(settings):
-            settings = configure(scripts, sys.argv[1:], saved)
+        start = base(settings) if base else {}
+        if start:
+            settings = configure(scripts, sys.argv[1:], start)
         script.update({name: value for name, value in vars(settings).items() if name in script})
         main(settings)
 
@@ -76,19 +100,19 @@ def run(main: Callable, script: dict, also: str | None = None, base: Callable | 
 def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str, Any] | None = None) -> Settings:
     """The scripts' defaults, then the values in `base`, then the arguments."""
     declared = {name: each for script in scripts for name, each in declarations(script).items()}
-    values, origins = {name: default for name, (default, _, _) in declared.items()} | (base or {}), {}
-    start = dict(values)
     if "--help" in arguments or "-h" in arguments:
-        lines = (f"  {f'--{name}={default!r}':42} {comment}" for name, (default, _, comment) in declared.items())
-        print(scripts[-1]["__doc__"], *lines, sep="\n")
+        _print_help(scripts[-1]["__doc__"], declared)
         sys.exit()
 
     def kind_of(name: str, where: str) -> Any:
         if name not in declared:
             [nearest] = difflib.get_close_matches(name, declared, n=1, cutoff=0)
             raise Refusal(f"{where}: there is no setting {name}. Did you mean {nearest}? --help lists them all")
-        return declared[name][1]
+        return declared[name].kind
 
+    start = {name: each.value for name, each in declared.items()} | (base or {})
+    values = dict(start)
+    origins: dict[str, str] = {}
     for argument in arguments:
         if argument.startswith("-"):
             name, equals, text = argument.lstrip("-").partition("=")
@@ -96,28 +120,45 @@ def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str,
             kind = kind_of(name, FLAG)
             if not equals and kind is not bool:
                 raise Refusal(f"{argument} needs a value: write --{name}=VALUE")
-            values[name], origins[name] = checked(name, parse(text if equals else "True", kind), kind), FLAG
+            values[name] = checked(name, parse(text, kind), kind) if equals else True
+            origins[name] = FLAG
             continue
-        for name, value in _read(argument, values).items():
+        for name, value in _read_config_file(argument, values).items():
             value = checked(name, value, kind_of(name, argument))
-            if origins.get(name) == FLAG and value != values[name] and not base:
+            if origins.get(name) == FLAG and value != values[name] and not base:  # with a base, this is a second pass
                 say(f"{argument} overrides --{name} with {value!r}. To keep the flag, put it after that file")
-            values[name], origins[name] = value, argument
-    return Settings(**values, _origins=origins, _base=start)
+            values[name] = value
+            origins[name] = argument
+    defaults = {name: each.default for name, each in declared.items()}
+    return Settings(**values, _defaults=defaults, _base=start, _origins=origins)
 
 
-def _read(name: str, current: dict[str, Any]) -> dict[str, Any]:
-    """What a config file sets. The bundled ones are found from any folder."""
-    path = Path(name).expanduser() if Path(name).expanduser().exists() else Path(__file__).parent / name
+def _print_help(docstring: str, declared: dict[str, "Declaration"]) -> None:
+    print(docstring)
+    for name, each in declared.items():
+        flag = f"--{name}={each.value!r}"
+        note = "(fitted) " if isinstance(each.default, Unset) else ""
+        print(f"  {flag:42} {note}{each.comment}")
+
+
+def _read_config_file(name: str, current: dict[str, Any]) -> dict[str, Any]:
+    """What a config file sets. It can read the `current` values. The bundled files are found from any folder."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = Path(__file__).parent / name
     if not path.is_file() or path.suffix != ".py":
         raise Refusal(f"there is no config file {name}: give a .py file, or a setting as --key=value")
     try:
         names = assigned(ast.parse(path.read_bytes(), name))
     except (SyntaxError, ValueError) as error:
         raise Refusal(f"{name} is not valid Python: {error}") from error
-    values = runpy.run_path(str(path), current)
-    changed = {key: value for key, value in values.items() if key in names or value is not current.get(key, ...)}
-    return {key: value for key, value in changed.items() if is_setting(key, value)}
+
+    changed = {}
+    for key, value in runpy.run_path(str(path), current).items():
+        is_inherited = key in current and key not in names and value is current[key]
+        if is_setting(key, value) and not is_inherited:
+            changed[key] = value
+    return changed
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -126,24 +167,43 @@ def _read(name: str, current: dict[str, Any]) -> dict[str, Any]:
 PATHS = ("target", "drafter", "init_from", "out_dir", "data", "eval_data", "prompt_file", "folder", "results", "tokens")
 
 
-def declarations(script: dict) -> dict[str, tuple[Any, Any, str]]:
-    """Each setting's default, type and comment. Python has already run the script, so its source only names them."""
-    source, declared = Path(script["__file__"]).read_text(encoding="utf-8-sig"), {}
+class Declaration(NamedTuple):
+    default: Any  # as it is written
+    value: Any  # the default, or its fallback if that is Unset
+    kind: Any  # the type of the values that the setting takes
+    comment: str
+
+
+def declarations(script: dict[str, Any]) -> dict[str, Declaration]:
+    """Python has already run the script, so its source gives only the names, annotations and comments."""
+    source = Path(script["__file__"]).read_text(encoding="utf-8-sig")
+    fallbacks = next((value.fallbacks for value in script.values() if isinstance(value, Unset)), {})
+    declared = {}
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             break
-        if isinstance(statement, ast.Assign | ast.AnnAssign):
-            lines = source.split("\n")[statement.lineno - 1 : statement.end_lineno]
-            comment = " ".join(line.partition("  # ")[2] for line in lines).strip()
-            for name in assigned(statement) & script.keys():
-                if name.islower() and is_setting(name, script[name]):
-                    kind = Any if script[name] is None else type(script[name])
-                    written = isinstance(statement, ast.AnnAssign) and ast.unparse(statement.annotation)
-                    declared[name] = script[name], eval(written, script) if written else kind, comment
+        if not isinstance(statement, ast.Assign | ast.AnnAssign):
+            continue
+        lines = source.split("\n")[statement.lineno - 1 : statement.end_lineno]
+        comment = " ".join(line.partition("  # ")[2] for line in lines).strip()
+        for name in assigned(statement) & script.keys():
+            default = script[name]
+            if not (name.islower() and is_setting(name, default)):
+                continue
+            if isinstance(default, Unset) and name not in fallbacks:
+                raise Refusal(f"nothing chooses {name}: give it a value in {Path(script['__file__']).name}")
+            example = fallbacks.get(name, default)
+            if isinstance(statement, ast.AnnAssign):
+                kind = eval(ast.unparse(statement.annotation), script)
+            else:
+                kind = Any if example is None else type(example)
+            value = example if isinstance(default, Unset) else checked(name, default, kind)
+            declared[name] = Declaration(default, value, kind, comment)
     return declared
 
 
 def assigned(tree: ast.AST) -> set[str]:
+    """The names that this code assigns to."""
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
@@ -152,9 +212,9 @@ def is_setting(name: str, value: Any) -> bool:
 
 
 def parse(text: str, kind: Any) -> Any:
-    """A Python literal where the setting can take it, and else the text as typed, so that a prompt may be 42."""
+    """A Python literal where the setting can take one, and else the text as typed, so that a prompt may be 42."""
     literal = {"true": "True", "false": "False"}.get(text, text)
-    if "'" not in text and '"' not in text:  # the shell has eaten those of [16,"auto"]
+    if "'" not in text and '"' not in text:  # the shell eats the quotes of [16,"auto"], so bare words get them back
         literal = re.sub(r"(?<![\w.])[a-z]\w*", r"'\g<0>'", literal)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         value = ast.literal_eval(literal)
@@ -164,27 +224,38 @@ def parse(text: str, kind: Any) -> Any:
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    outer, inner = get_origin(kind) or kind, get_args(kind)
-    if outer in (UnionType, Union):
-        return any(_fits(value, option) for option in inner)
-    if outer is Literal:
-        return value in inner
-    if outer in (list, tuple):
-        items = inner[0] if outer is list and inner else Any
-        return isinstance(value, list | tuple) and all(_fits(item, items) for item in value)
-    if isinstance(value, bool) or kind is Any:
-        return kind in (bool, Any)
-    return isinstance(value, outer) or (kind is float and isinstance(value, int) and abs(value) < 1e300)
+    """Whether the value is of this type. An int will do for a float, and a tuple for a list, but no bool for an int."""
+    if kind is Any:
+        return True
+    origin = get_origin(kind) or kind  # list, for list[int]
+    arguments = get_args(kind)  # (int,)
+    if origin in (UnionType, Union):
+        return any(_fits(value, option) for option in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin in (list, tuple):
+        item_kind = arguments[0] if origin is list and arguments else Any
+        return isinstance(value, list | tuple) and all(_fits(item, item_kind) for item in value)
+    if isinstance(value, bool):
+        return kind is bool
+    if kind is float and isinstance(value, int):
+        return abs(value) < 1e300  # a larger one overflows
+    return isinstance(value, origin)
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
+    """The value, converted to the setting's type. Refuses one of another type."""
     if isinstance(value, str) and inspect.isclass(kind) and issubclass(kind, Path):
         return Path(value).expanduser()
-    value = str(value) if isinstance(value, Path) and not _fits(value, kind) else value
+    if isinstance(value, Path) and not _fits(value, kind):
+        value = str(value)
     if not _fits(value, kind):
         raise Refusal(f"{name} cannot be {value!r:.80}: give a value of type {inspect.formatannotation(kind)}")
     if name in PATHS and isinstance(value, str):  # the shell leaves a ~ after = alone
         return ",".join(map(os.path.expanduser, value.split(",")))
-    if type(value) is int and kind is not Any and _fits(0.5, kind):
+    takes_floats = kind is not Any and _fits(0.5, kind)
+    if type(value) is int and takes_floats:
         return float(value)
-    return list(value) if isinstance(value, tuple) and tuple not in (kind, get_origin(kind)) else value
+    if isinstance(value, tuple) and tuple not in (kind, get_origin(kind)):
+        return list(value)
+    return value

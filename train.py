@@ -5,7 +5,7 @@
     torchrun --nproc_per_node=8 train.py config/ddtree.py       # Qwen3.6-27B on 8 GPUs
     python train.py config/cpu.py --init_from=resume            # carry on after Ctrl-C or a crash
 
-The best drafter so far is always in out_dir, ready for sample.py, vLLM and SGLang.
+out_dir always holds the best drafter so far, ready for sample.py, vLLM and SGLang.
 """
 
 import math
@@ -21,15 +21,19 @@ from configurator import Settings
 from data.pack import Corpus
 from model import Recipe
 from target import Target
+from training.fit import FIT, fit_to_data
 from training.optimizer import Optimizer
 from training.prepare import prepare_data, preview
 from training.ranks import Ranks
 from training.report import announce, conclude
 from training.run import Run
-from training.settings import check_settings, fit_to_data, fit_to_device
-from training.setup import build_drafter, check_inputs, keep_states, load_target
+from training.settings import check_settings
+from training.setup import check_inputs, keep_states, load_target, settle_settings, trial_run
+from training.shape import build_drafter
 from training.state import Progress, open_folder, saved_settings
-from training.trial import rehearse
+
+# A setting at FIT is chosen for the device and the data, and the run prints it: mostly from config/cpu.py, or on CUDA
+# from config/dflash2.py (see training/fit.py). Write a value in its place, or give a flag, and that is what runs.
 
 # the run
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a hub name or a folder
@@ -39,14 +43,14 @@ overwrite = False  # replace the run that is in out_dir
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32 or bfloat16, for both models; the optimiser keeps the drafter's weights in fp32
 seed = 0  # for the weights, the written data, and the order of rows, anchors and noise
-fit = True  # replace the defaults below with what suits the device and the data, and print the changes
+fit = True  # False gives every FIT setting its plain DFlash value, as --help shows it
 # data
 data: str | None = None  # conversations: a file, folder, glob or hf:owner/name; None has the target write some
-fields: str | None = None  # the fields of a row that hold the prompt and the answer, if unusual: "problem,solution"
+fields: str | None = None  # which fields of its rows hold the prompt and the answer, such as problem,solution
 regenerate = False  # replace the answers in data with the target's own; prompts with none always get them
-conversations = 2000  # how many the target writes when there is no data; given along with data, the most to take
-max_new_tokens = 512  # the longest answer that it writes
-temperature = 0.0  # of its answers
+conversations = FIT  # how many the target writes when there is no data; given along with data, the most to take
+max_new_tokens = FIT  # the longest answer that the target writes
+temperature: float | list[float] = 0.0  # of its answers; with a list, the conversations take each value in rotation
 thinking = 0.0  # the share that it writes with thinking on
 write_batch_size = 32  # conversations written at once, on each rank
 server: str | None = None  # an OpenAI-compatible URL to write with; the key is read from OPENAI_API_KEY
@@ -54,51 +58,52 @@ server_model: str | None = None  # the model's name on that server, if it is not
 server_requests = 256  # in flight there, from each rank
 prepare_only = False  # stop once the data is written and tokenised
 show_mask = False  # print a few documents with their loss mask in colour, and stop
-# the drafter; None picks what suits the target
-block_size: int | None = None  # the anchor and its slots; 16, or that of the drafter in init_from
-layers = 5  # transformer layers
-sliding_layers = 0  # how many of them, from the first, see only a window and are causal in the block
-sliding_window = 2048  # in tokens
-target_layer_ids: list[int] | None = None  # whose outputs make the context, with -1 the last; five, evenly spread
+# the drafter; a setting with the name of a field of DrafterConfig fills that field, and None suits it to the target
+block_size: int | None = FIT  # the anchor and its slots; None is 16
+layers = FIT  # transformer layers
+sliding_layers = FIT  # how many of them, from the first, see only a window and are causal in the block
+sliding_window = FIT  # in tokens
+target_layer_ids: list[int] | None = FIT  # whose outputs make the context, with -1 the last; None spreads five evenly
 mask_token_id: int | None = None  # a token that the target does not use
-intermediate_size: int | None = None  # the width of the MLP
-selector_rank = 0  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
-selector_top_k = 16  # tokens a slot that the selector ranks
-shortlist: int | None = None  # train and draft on this many first token ids, and those in the text; 0 for all
+intermediate_size: int | None = FIT  # the width of the MLP; None is the target's
+selector_rank = FIT  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
+selector_top_k = FIT  # tokens a slot that the selector ranks
+shortlist: int | None = FIT  # train and draft on this many first token ids, and those in the text; 0 or None for all
 # the loss
-max_anchors = 512  # blocks a row
-gamma = 7.0  # slot k weighs exp(-(k - 1) / gamma)
-dpace = False  # weigh slots by D-PACE instead
-kl_weight = 0.0  # the share of KL(teacher || drafter); the rest is cross-entropy with the teacher's argmax
-soft_selector = False  # DFlash 2's selector learns the teacher's probabilities, and not its argmax alone
-cap_weight = 0.0  # of CAP, the entropy of the slots that are already right
+max_anchors = FIT  # blocks a row
+gamma = FIT  # slot k weighs exp(-(k - 1) / gamma)
+dpace = FIT  # True weighs slots by D-PACE instead
+kl_weight = FIT  # the share of KL(teacher || drafter); the rest is cross-entropy with the teacher's argmax
+soft_selector = FIT  # True has DFlash 2's selector learn the teacher's probabilities, and not its argmax alone
+cap_weight = FIT  # of CAP, the entropy of the slots that are already right
 cap_temperature = 0.5  # of the softmax in CAP
 noise_kind = "uniform"  # on the context: uniform or gaussian
 noise_start = 0.0  # its half-width or deviation at the first step
 noise_end = 0.0  # and at the last
 # the optimiser
 row_length = 3072  # tokens in a packed row; longer conversations are cut
-pack_length: int | None = None  # fill rows only this far, for more and smaller steps; it cuts nothing
-rows_per_step = 32  # over all ranks together
+pack_length: int | None = FIT  # fill rows only this far, for more and smaller steps; it cuts nothing
+rows_per_step = FIT  # over all ranks together
 chunk_anchors = 64  # blocks whose masks and logits exist at once; lower it to save memory
 recompute = True  # keep no activations, and run each layer and slice again for the backward pass; False is faster
-keep_gib = 0.0  # memory for the target's hidden states, so that it need not make them again in each epoch
-optimizer = "adamw"  # adamw, or muon for the matrices
-muon_steps = 5  # of Newton-Schulz in an update
-learning_rate = 6e-4  # at its peak; a cosine takes it to 0
-codebook_boost = 1.0  # times that, for DFlash 2's selector: in a short run, most tokens come up only a few times
-warmup = 0.04  # as a share of the run
-weight_decay = 0.0  # on matrices
+keep_gib = FIT  # room for the target's hidden states, so that it need not make them again in each epoch
+optimizer = FIT  # adamw, or muon for the matrices
+muon_steps = FIT  # of Newton-Schulz in an update
+learning_rate = FIT  # at its peak; a cosine takes it to 0
+codebook_boost = FIT  # times that, for DFlash 2's selector: in a short run, most tokens come up only a few times
+warmup = FIT  # as a share of the run
+weight_decay = FIT  # on matrices
 grad_clip = 1.0  # the largest gradient norm
-epochs = 6.0  # the length of the run, unless one of the next two is set
+epochs = FIT  # the length of the run, unless one of the next two is set
 max_iters: int | None = None  # the length in steps
 max_minutes: float | None = None  # the length in minutes of steps; with max_iters, whichever ends first
 # evaluation
 eval_interval: int | None = None  # steps between evaluations, each with a checkpoint; by default a tenth of the run
 eval_data: str | None = None  # prompts like those that you will serve; by default held-out ones of the data
-eval_prompts = 32  # how many
-eval_tokens = 128  # the length of their answers
+eval_prompts = FIT  # how many
+eval_tokens = FIT  # the length of their answers
 tree_budget = 16  # nodes, for the held-out tau of the tree
+export = "best"  # the step to leave in out_dir: last, or best, which is the latest not clearly worse than any other
 wandb_project: str | None = None  # also log there; needs the wandb extra
 
 
@@ -110,24 +115,28 @@ def main(settings: Settings) -> None:
     with Ranks("cpu" if needs_no_weights else settings.device) as ranks, open_folder(settings, ranks) as resumed:
         info = check_inputs(settings, resumed)
         target = None if needs_no_weights else load_target(settings, ranks.device, resumed)
-        if target and not resumed:
-            fit_to_device(settings, target)
+        if not resumed:
+            settle_settings(settings, target)
         if settings.show_mask:
-            return preview(target or info, settings, ranks)
-        if not target or settings.prepare_only:
-            return say(prepare_data(target or info, settings, ranks, Path(settings.out_dir), resumed).report)
+            preview(target or info, settings, ranks)
+            return
+        if target is None or settings.prepare_only:
+            say(prepare_data(target or info, settings, ranks, Path(settings.out_dir), resumed).report)
+            return
+
         keep_states(target, settings, resumed)
-        pace = None if resumed else rehearse(train, target, settings, ranks)  # fail now, not after hours of writing
+        pace = None if resumed else trial_run(train, target, settings, ranks)  # fail now, not after hours of writing
         corpus = prepare_data(target, settings, ranks, Path(settings.out_dir), resumed)
         say(corpus.report)
         if pace:
             fit_to_data(settings, target, corpus, ranks.size)
             announce(target, corpus, settings, pace)
-        conclude(train(target, corpus, settings, ranks, resumed))
+        run = train(target, corpus, settings, ranks, resumed)
+        conclude(run)
 
 
 def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> Run:
-    drafter = build_drafter(target, settings, resumed)
+    drafter = build_drafter(target, settings, resumed.config if resumed else None)
     optimizer = Optimizer(drafter, settings, ranks)  # each rank keeps a share of its state
     run = Run(drafter, optimizer, corpus, settings, ranks, resumed)  # where training stands, and what is saved
     ddp = DistributedDataParallel(drafter, gradient_as_bucket_view=True) if ranks.size > 1 else None
@@ -138,24 +147,29 @@ def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resu
             noise = settings.noise_start + (settings.noise_end - settings.noise_start) * before
             recipe = Recipe.of(settings, noise)
 
-            # Add up the gradients of this rank's rows. On the last one, DDP averages them over the ranks.
-            rows, metrics = run.next_rows(), []
-            for number, (row, dice) in enumerate(rows, start=1):
+            # Accumulate the gradients of this rank's rows. On the last row, DDP averages them over the ranks.
+            rows = run.next_rows()
+            row_metrics = []
+            for number, (row, rng) in enumerate(rows, start=1):
+                torch.manual_seed(rng.initial_seed() + 1)  # so that any dropout in the drafter repeats too
                 tapped, last_hidden = target.hidden_states(row.input_ids, drafter.config.target_layer_ids, row.lengths)
                 with ddp.no_sync() if ddp and number < len(rows) else nullcontext():
-                    loss, parts = (ddp or drafter)(tapped, last_hidden, *row, recipe=recipe, generator=dice)
-                    (loss * parts["weight"]).backward()  # a row counts by the weight of its slots
-                metrics.append(parts | {"bad_rows": ~last_hidden.isfinite().all()})
+                    loss, metrics = (ddp or drafter)(tapped, last_hidden, *row, recipe=recipe, generator=rng)
+                    if ddp and number == len(rows):  # DDP waits for every parameter, even one that the row did not use
+                        loss = loss + 0 * sum(parameter.sum() for parameter in drafter.parameters())
+                    (loss * metrics["weight"]).backward()  # a row counts by the weight of its slots
+                row_metrics.append(metrics | {"bad_rows": ~last_hidden.isfinite().all()})
                 del tapped, last_hidden  # before the next row's are made
+            weight = run.add_up(row_metrics)
+            run.sync_clock_and_signals()
 
-            # Make that the mean over all the step's slots, and take the step unless it is not finite.
-            weight = run.add_up(metrics)
+            # Make the gradient the mean over all the step's slots, and take the step unless it is not finite.
             gradients = [parameter.grad for parameter in drafter.parameters() if parameter.grad is not None]
             torch._foreach_mul_(gradients, ranks.size / (weight or 1.0))
             finite = bool(torch.nn.utils.clip_grad_norm_(drafter.parameters(), settings.grad_clip).isfinite())
             if finite and weight:
                 optimizer.step(settings.learning_rate * schedule((before + run.done) / 2, settings.warmup))
-            drafter.zero_grad(set_to_none=False)  # they are views of DDP's buckets
+            drafter.zero_grad(set_to_none=False)  # the gradients are views of DDP's buckets
 
             run.record(applied=finite)
             if run.is_due(before):
@@ -165,7 +179,9 @@ def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resu
 
 def schedule(done: float, warmup: float) -> float:
     """The share of the peak learning rate: up a line, then down a cosine."""
-    return done / warmup if done < warmup else (1 + math.cos(math.pi * (done - warmup) / (1 - warmup + 1e-9))) / 2
+    if done < warmup:
+        return done / warmup
+    return (1 + math.cos(math.pi * (done - warmup) / (1 - warmup + 1e-9))) / 2
 
 
 if __name__ == "__main__":

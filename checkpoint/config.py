@@ -20,6 +20,8 @@ SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcap
 
 @dataclass
 class DrafterConfig:
+    """A new field needs a default that leaves older drafters as they are, and a setting of its name in train.py."""
+
     # what must match the target
     hidden_size: int
     vocab_size: int
@@ -55,24 +57,31 @@ class DrafterConfig:
     target_identity: str | None = None
 
     def __post_init__(self) -> None:
-        taps, last = self.target_layer_ids, self.num_target_layers - 2  # the last layer's output is already normed
-        heads, key_heads = self.num_attention_heads, self.num_key_value_heads
-        kinds, groups = {*self.layer_types}, self.conv_group_size if self.selector_rank else 1
-        rules = {
-            "block_size must be 2 or more": self.block_size >= 2,
-            f"target_layer_ids must ascend within 0 to {last}": taps and taps == sorted({*taps} & {*range(last + 1)}),
-            f"mask_token_id must be below {self.vocab_size}": 0 <= self.mask_token_id < self.vocab_size,
-            f"layer_types must be {SLIDING} or {FULL}": kinds and kinds <= {SLIDING, FULL},
-            "sliding layers need a sliding_window": SLIDING not in kinds or (self.sliding_window or 0) > 0,
-            "num_key_value_heads must divide num_attention_heads": 0 < key_heads <= heads and heads % key_heads == 0,
-            "conv_group_size must divide hidden_size": self.hidden_size % groups == 0,
-            "selector_top_k must not exceed the shortlist": not 0 < self.shortlist < self.selector_top_k,
-        }
-        if self.is_causal is None and kinds == {SLIDING}:  # the same thing, but llama.cpp must be told
+        if self.is_causal is None and set(self.layer_types) == {SLIDING}:  # the same thing, but llama.cpp must be told
             self.is_causal = True
-        for rule, holds in rules.items():
-            if not holds:
-                raise Refusal(f"nanodflash cannot run this drafter: {rule}")
+
+        taps = self.target_layer_ids
+        last = self.num_target_layers - 2  # the output of the target's last layer is already normed
+        _require(self.block_size >= 2, "block_size must be 2 or more")
+        _require(
+            bool(taps) and taps == sorted(set(taps)) and taps[0] >= 0 and taps[-1] <= last,
+            f"target_layer_ids must ascend within 0 to {last}",
+        )
+        _require(0 <= self.mask_token_id < self.vocab_size, f"mask_token_id must be below {self.vocab_size}")
+        _require(
+            bool(self.layer_types) and set(self.layer_types) <= {SLIDING, FULL},
+            f"layer_types must be {SLIDING} or {FULL}",
+        )
+        if SLIDING in self.layer_types:
+            _require((self.sliding_window or 0) > 0, "sliding layers need a sliding_window")
+        heads, key_heads = self.num_attention_heads, self.num_key_value_heads
+        _require(
+            0 < key_heads <= heads and heads % key_heads == 0, "num_key_value_heads must divide num_attention_heads"
+        )
+        if self.selector_rank:
+            _require(self.hidden_size % self.conv_group_size == 0, "conv_group_size must divide hidden_size")
+        if self.shortlist > 0:
+            _require(self.selector_top_k <= self.shortlist, "selector_top_k must not exceed the shortlist")
 
     @classmethod
     def for_target(cls, target: Target, **choices: Any) -> "DrafterConfig":
@@ -80,27 +89,29 @@ class DrafterConfig:
         text = target.config
         head_dim = min(128, getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
         heads = choices.get("num_attention_heads") or min(32, text.hidden_size // head_dim)
-        key_heads = [n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0]
         rope = getattr(text, "rope_parameters", None) or {}
         derived: dict[str, Any] = dict(
-            _borrowed(target, taps=5),
+            _fields_from_target(target, taps=5),
             block_size=16,
             layer_types=[FULL] * 5,
             num_attention_heads=heads,
-            num_key_value_heads=max(key_heads, key=lambda n: (math.gcd(n, 8), n)),  # servers split them over GPUs
+            num_key_value_heads=_key_heads(heads),
             head_dim=head_dim,
             intermediate_size=getattr(text, "intermediate_size", None) or 3 * text.hidden_size,
             rope_theta=rope.get("rope_theta", 1e6),
             final_logit_softcapping=target.softcap,
         )
         config = cls(**derived | {key: value for key, value in choices.items() if value is not None})
-        if config.mask_token_id in _reserved_tokens(target):
-            raise Refusal(f"mask_token_id {config.mask_token_id} is a padding or stop token: leave it as None")
+        config.check_mask_token(target)
         return config
+
+    def check_mask_token(self, target: Target) -> None:
+        if self.mask_token_id in _reserved_tokens(target):
+            raise Refusal(f"mask_token_id {self.mask_token_id} is a padding or stop token: leave it as None")
 
     def retargeted(self, target: Target) -> "DrafterConfig":
         """For fine-tuning on another target of the same width. Keeps the taps and the mask token where they fit."""
-        borrowed = _borrowed(target, taps=len(self.target_layer_ids))
+        borrowed = _fields_from_target(target, taps=len(self.target_layer_ids))
         del borrowed["hidden_size"]
         if borrowed["num_target_layers"] == self.num_target_layers:
             del borrowed["target_layer_ids"]
@@ -135,16 +146,20 @@ class DrafterConfig:
             )
 
     def note_if_trained_for_another(self, target: Target) -> None:
-        same = self.target_identity == target.identity if self.target_identity else self.target in (None, target.name)
-        if not same:
-            other = "other weights than it has now" if self.target == target.name else f"not for {target.name}"
+        if self.target_identity:
+            is_same = self.target_identity == target.identity
+        else:
+            is_same = self.target in (None, target.name)
+        if not is_same:
+            other = "with other weights than it has now" if self.target == target.name else f"not for {target.name}"
             say(f"The drafter was trained for {self.target}, {other}: the text is exact, but tau may be lower")
 
     def rope(self, device: torch.device) -> tuple[Tensor, float]:
         """RoPE's frequencies, and the gain on its cosines and sines."""
         with torch.device("cpu"):  # even while the weights are made on the meta device
             if not self.rope_scaling:
-                return (1 / self.rope_theta ** (torch.arange(0, self.head_dim, 2) / self.head_dim)).to(device), 1.0
+                exponents = torch.arange(0, self.head_dim, 2) / self.head_dim
+                return (1 / self.rope_theta**exponents).to(device), 1.0
             from transformers.models.qwen3 import Qwen3Config, modeling_qwen3  # slow to import
 
             rotary: Any = modeling_qwen3.Qwen3RotaryEmbedding(Qwen3Config(**self.to_json()))
@@ -159,12 +174,16 @@ class DrafterConfig:
         )
 
     def to_json(self) -> dict[str, Any]:
-        flat = asdict(self)
-        dflash2, scales = ({key: flat.pop(key) for key in keys} for keys in (DFLASH2_KEYS, SCALE_KEYS))
-        nested = {key: flat.pop(key) for key in ("target_layer_ids", "mask_token_id")} | {"block_size": self.block_size}
-        nested |= {key: value for key, value in scales.items() if value not in (None, 1.0, UNSTATED)}
-        ours = {"format": FORMAT} | {key: flat.pop(key) for key in ("target", "target_identity", "shortlist")}
-        ours = {key: value for key, value in ours.items() if value is not None}
+        """config.json in z-lab's layout. A field that is not named here goes at the top level."""
+        top = asdict(self)
+
+        def take(*names: str) -> dict[str, Any]:
+            return {name: top.pop(name) for name in names}
+
+        nested = take("target_layer_ids", "mask_token_id") | {"block_size": self.block_size}
+        nested |= {key: value for key, value in take(*SCALE_KEYS).items() if value not in (None, 1.0, UNSTATED)}
+        ours = {"format": FORMAT} | _without_none(take("target", "target_identity", "shortlist"))
+        dflash2 = take(*DFLASH2_KEYS)
         if self.selector_rank:
             nested |= dflash2 | {"selector_top_k": served_top_k(self.selector_top_k, self.hidden_size)}
             if nested["selector_top_k"] != self.selector_top_k:
@@ -172,36 +191,57 @@ class DrafterConfig:
         return {
             "architectures": ["DFlash2DraftModel" if self.selector_rank else "DFlashDraftModel"],
             "model_type": "qwen3",  # the drafter's own kind of layer, whatever the target's family
-            **{key: value for key, value in flat.items() if value is not None},
             "num_hidden_layers": len(self.layer_types),
             "use_sliding_window": SLIDING in self.layer_types,  # without it, Qwen3Config drops the window
             "hidden_act": "silu",
             "tie_word_embeddings": False,
+            **_without_none(top),
             "dflash_config": nested,
             "nanodflash": ours,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DrafterConfig":
-        if stored.get("nanodflash", {}).get("format", FORMAT) > FORMAT:
+        ours = stored.get("nanodflash", {})
+        if ours.get("format", FORMAT) > FORMAT:
             raise Refusal("a newer nanodflash saved it: upgrade")
-        flat = translate(stored, known={field.name for field in fields(cls)}) | stored.get("nanodflash", {})
+        names = {field.name for field in fields(cls)}
+        flat = translate(stored, known=names) | ours
         flat.setdefault("target_layer_ids", spread_layers(flat.get("num_target_layers", 0), len(flat["layer_types"])))
-        if "nanodflash" not in stored:
+        if not ours:
             flat.setdefault("input_embedding_scale", UNSTATED)
-        if missing := [field.name for field in fields(cls) if field.default is MISSING and field.name not in flat]:
+        required = [field.name for field in fields(cls) if field.default is field.default_factory is MISSING]
+        missing = [name for name in required if name not in flat]
+        if missing:
             raise Refusal(f"it is not a DFlash drafter, as its config.json lacks {', '.join(missing)}: give one")
-        return cls(**{field.name: flat[field.name] for field in fields(cls) if field.name in flat})
+        return cls(**{name: value for name, value in flat.items() if name in names})
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise Refusal(f"nanodflash cannot run this drafter: {rule}")
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def spread_layers(depth: int, taps: int) -> list[int]:
     """Evenly from layer 1 to layer depth - 3, as in the paper. A very shallow target gives what it has."""
     if depth < taps + 3:
         return list(range(depth - 1))[:taps]
-    return [depth // 2] if taps == 1 else [round(1 + i * (depth - 4) / (taps - 1)) for i in range(taps)]
+    if taps == 1:
+        return [depth // 2]
+    return [round(1 + i * (depth - 4) / (taps - 1)) for i in range(taps)]
 
 
-def _borrowed(target: Target, taps: int) -> dict[str, Any]:
+def _key_heads(heads: int) -> int:
+    """A divisor of `heads`, up to a third of them. The one that a server can split over most of 8 GPUs wins."""
+    divisors = [n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0]
+    return max(divisors, key=lambda n: (math.gcd(n, 8), n))
+
+
+def _fields_from_target(target: Target, taps: int) -> dict[str, Any]:
     return dict(
         target=target.name,
         target_identity=target.identity,
@@ -215,13 +255,16 @@ def _borrowed(target: Target, taps: int) -> dict[str, Any]:
 
 
 def _reserved_tokens(target: Target) -> set[int | None]:
+    """The stop and padding tokens."""
     sources = (target.tokenizer, target.config, target.model.generation_config)
     return {*target.stop_ids, *(getattr(source, "pad_token_id", None) for source in sources)}
 
 
 def _spare_token(target: Target) -> int:
     """A mask token: an embedding row past the tokenizer's end, else an unused special token, else a rare one."""
-    size, reserved, tokenizer = target.config.vocab_size, _reserved_tokens(target), target.tokenizer
+    size = target.config.vocab_size
+    reserved = _reserved_tokens(target)
+    tokenizer = target.tokenizer
     candidates = list(range(size - 1, -1, -1))
     if tokenizer is not None:
         used = f"{tokenizer.chat_template} {tokenizer.special_tokens_map}"

@@ -14,12 +14,17 @@ from transformers.utils import cached_file
 
 from checkpoint.config import DrafterConfig
 from checkpoint.engines import engine_notes
-from common.files import read_tensors, write_synced, write_tensors
+from common.files import read_tensors, tensor_files, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
+
+ROOT = Path(__file__).parents[1]  # of the checkout, or of the installed package
+NO_DRAFTER = "give a folder that train.py wrote, or a hub name that you have access to"
 
 
 def read_config(name_or_dir: str | Path) -> DrafterConfig:
-    path = _require(name_or_dir, "config.json")
+    path = _find(name_or_dir, "config.json")
+    if path is None:
+        raise NotFound(f"no drafter at {name_or_dir} (no config.json): {NO_DRAFTER}")
     try:
         if _find(name_or_dir, "mask_embedding.pt"):
             raise Refusal("it learnt its mask token in mask_embedding.pt, which nanodflash does not read: use another")
@@ -30,24 +35,49 @@ def read_config(name_or_dir: str | Path) -> DrafterConfig:
         raise Refusal(f"{name_or_dir} is damaged or not a DFlash drafter ({error}): check {path}") from error
 
 
-def read_weights(name_or_dir: str | Path, like: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """They must have the names and shapes of `like`, if that is given."""
-    index = None if _find(name_or_dir, "model.safetensors") else _find(name_or_dir, "model.safetensors.index.json")
+def weight_files(name_or_dir: str | Path) -> set[str]:
+    """The drafter's safetensors files, which are downloaded if it is on the hub."""
     try:
-        files = {*json.loads(index.read_bytes())["weight_map"].values()} if index else {"model.safetensors"}
-        weights = {name: tensor for file in files for name, tensor in read_tensors(_require(name_or_dir, file))}
-    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
-        raise Refusal(f"the weights in {name_or_dir} are damaged ({error}): copy them again") from error
-    like = like or weights
-    if extra := sorted(weights.keys() - like.keys()):
-        raise Refusal(f"{name_or_dir} is a kind of drafter that nanodflash does not run, with {extra[0]}: use another")
-    for name, wanted in like.items():
-        if name.endswith("codebook") and name in weights:  # a row a token, and fine-tuning may have added tokens
-            weights[name] = F.pad(weights[name], (0, 0, 0, len(wanted) - len(weights[name])))
-        if name not in weights or weights[name].shape != wanted.shape:
-            cause = f"has no {name} of shape {list(wanted.shape)}"
-            raise Refusal(f"{name_or_dir} {cause}: use the config.json and the model.py that it was trained with")
+        files = set(tensor_files(_locate(name_or_dir)).values())
+    except OSError as error:
+        raise NotFound(f"cannot find the weights of {name_or_dir} ({error}): {NO_DRAFTER}") from error
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise _damaged(name_or_dir, error) from error
+    if not files:
+        raise NotFound(f"no drafter at {name_or_dir} (no model.safetensors): {NO_DRAFTER}")
+    return files
+
+
+def read_weights(
+    name_or_dir: str | Path, like: dict[str, Tensor] | None = None, allow_missing: bool = False
+) -> dict[str, Tensor]:
+    """If `like` is given, the weights must have its names and shapes. With `allow_missing`, some of them will do."""
+    try:
+        weights = {name: tensor for file in weight_files(name_or_dir) for name, tensor in read_tensors(Path(file))}
+    except SafetensorError as error:
+        raise _damaged(name_or_dir, error) from error
+    if like is None:
+        return weights
+
+    extra = weights.keys() - like.keys()
+    if extra:
+        advice = "use another, or the model.py that it was trained with"
+        raise Refusal(f"{name_or_dir} is a kind of drafter that nanodflash does not run, with {min(extra)}: {advice}")
+    missing = like.keys() - weights.keys()
+    if missing and not allow_missing:
+        advice = "use the config.json and the model.py that it was trained with, or train that with --init_from"
+        raise Refusal(f"{name_or_dir} has no {min(missing)}: {advice}")
+    for name in weights:
+        if name.endswith("codebook"):  # a row a token, and a fine-tuned target may have more tokens
+            weights[name] = F.pad(weights[name], (0, 0, 0, len(like[name]) - len(weights[name])))
+        if weights[name].shape != like[name].shape:
+            advice = "use the config.json and the model.py that it was trained with"
+            raise Refusal(f"{name_or_dir} has no {name} of shape {list(like[name].shape)}: {advice}")
     return weights
+
+
+def _damaged(name_or_dir: str | Path, error: Exception) -> Refusal:
+    return Refusal(f"the weights in {name_or_dir} are damaged ({error}): copy them again")
 
 
 def write_drafter(
@@ -68,28 +98,31 @@ def write_drafter(
         stored["dflash_config"]["input_embedding_scale"] = config.input_embedding_scale
     with refusing(f"make room in {folder}, or save elsewhere"):
         folder.mkdir(parents=True, exist_ok=True)
+        is_first_save = not (folder / "config.json").exists()
         with TemporaryDirectory(prefix=".saving", dir=folder) as staging:
-            tensors, text = Path(staging, "model.safetensors"), Path(staging, "config.json")
-            write_tensors(tensors, weights)
-            write_synced(text, [json.dumps(stored, indent=2).encode(), b"\n"])
-            shutil.copymode(text, tensors)  # or servers cannot read it
-            first_save = not (folder / text.name).exists()
-            for path in (tensors, text):
+            weights_file = Path(staging, "model.safetensors")
+            config_file = Path(staging, "config.json")
+            write_tensors(weights_file, weights)
+            write_synced(config_file, [json.dumps(stored, indent=2).encode(), b"\n"])
+            shutil.copymode(config_file, weights_file)  # safetensors leaves it private, and servers could not read it
+            for path in (weights_file, config_file):
                 path.replace(folder / path.name)
-    for note in engine_notes(stored, family) if first_save and family else ():
-        say(note)
+    if is_first_save and family:
+        for note in engine_notes(stored, family):
+            say(note)
+
+
+def _locate(name_or_dir: str | Path) -> str:
+    """A folder or a hub name. A bundled drafter, such as pretrained/smollm2-135m, is found from any folder."""
+    path = Path(name_or_dir).expanduser()
+    if not path.exists() and path.parent == Path("pretrained") and (ROOT / path).is_dir():
+        return str(ROOT / path)
+    return str(path)
 
 
 def _find(name_or_dir: str | Path, file: str) -> Path | None:
     try:
-        found = cached_file(str(Path(name_or_dir).expanduser()), file, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(_locate(name_or_dir), file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError):
         return None
     return Path(found) if found else None
-
-
-def _require(name_or_dir: str | Path, file: str) -> Path:
-    if path := _find(name_or_dir, file):
-        return path
-    advice = "give a folder that train.py wrote, or a hub name that you have access to"
-    raise NotFound(f"no drafter at {name_or_dir} (no {file}): {advice}")

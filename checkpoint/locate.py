@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from checkpoint.config import DrafterConfig
-from checkpoint.files import read_config
+from checkpoint.files import ROOT, read_config
 from common.messages import Refusal, say
 from target.info import TargetInfo, read_info
 
-BUNDLED = Path(__file__).parent.parent / "pretrained" / "smollm2-135m"
+BUNDLED = ROOT / "pretrained" / "smollm2-135m"
 
 
 def default_drafter(out_dir: str) -> str:
-    """The one in out_dir. Only the default out_dir may be empty: any other is more likely a slip."""
+    """The drafter in out_dir, or the bundled one if the default out_dir is empty. Any other empty one is a slip."""
     if out_dir != "out" or Path(out_dir, "config.json").exists() or Path(out_dir, "model.safetensors").exists():
         return out_dir
     say(f"There is no drafter in {out_dir}/, so this is the bundled one, for SmolLM2-135M-Instruct")
@@ -21,11 +21,14 @@ def default_drafter(out_dir: str) -> str:
 def target_of(drafter: str, target: str | None, config: DrafterConfig | None = None) -> TargetInfo:
     """The target that was asked for, or else the one that the drafter records. Checks the pair before any slow load."""
     config = config or read_config(drafter)
-    if not (name := target or config.target):
+    name = target or config.target
+    if not name:
         raise Refusal(f"{drafter} does not say which target it is for: add --target=NAME")
     try:
         info = read_info(name)
     except Refusal as error:
-        raise error if target else Refusal(f"pass --target, as {drafter}'s own cannot be found: {error}") from None
+        if target:
+            raise
+        raise Refusal(f"pass --target, as {drafter}'s own cannot be found: {error}") from None
     config.check_fits(info)
     return info

@@ -1,5 +1,6 @@
-"""Files that survive a power cut. Those of tensors hold a checksum, and so show when they have not."""
+"""Files that survive a power cut. Files of tensors hold a checksum, which shows when they are damaged."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.utils import cached_file
+
+FULL_DISK = "check that out_dir can be written and has room, then run again; nothing is lost"
+
+
+def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
+    with file.open(mode) as stream:
+        stream.writelines(pieces)
+    _sync(file)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -24,13 +34,32 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Ends in a SafetensorError if the file is damaged. Other programs' files have no checksum."""
     with safe_open(path, "pt") as file:
-        checksum, expected = 0, (file.metadata() or {}).get("crc32_sum")
+        expected = (file.metadata() or {}).get("crc32_sum")
+        checksum = 0
         for name in file.keys():  # noqa: SIM118
             tensor = file.get_tensor(name)
-            checksum += _checksum(tensor) if expected else 0
+            if expected:
+                checksum += _checksum(tensor)
             yield name, tensor
     if expected and expected != str(checksum):
         raise SafetensorError(f"{path.name} does not match its checksum")
+
+
+def tensor_files(name_or_dir: str) -> dict[str, str]:
+    """The file of each tensor in a safetensors checkpoint, whole or in shards, in a folder or on the hub.
+
+    Empty if there is no such checkpoint.
+    """
+    whole = cached_file(name_or_dir, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+    if whole:
+        with safe_open(whole, "pt") as file:
+            return dict.fromkeys(file.keys(), whole)
+    index = cached_file(name_or_dir, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+    if not index:
+        return {}
+    shards = json.loads(Path(index).read_bytes())["weight_map"]
+    paths = {shard: str(cached_file(name_or_dir, shard)) for shard in set(shards.values())}
+    return {tensor: paths[shard] for tensor, shard in shards.items()}
 
 
 def _sync(path: Path) -> None:
@@ -40,12 +69,3 @@ def _sync(path: Path) -> None:
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
-
-
-FULL_DISK = "check that out_dir can be written and has room, then run again; nothing is lost"
-
-
-def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
-    with file.open(mode) as stream:
-        stream.writelines(pieces)
-    _sync(file)

@@ -115,6 +115,7 @@ def test_a_new_drafter_takes_raw_embeddings_and_states_its_softcap(tmp_path):
 @pytest.mark.parametrize("width, gpus", [(1024, 8), (2560, 4), (3072, 8), (3584, 4), (4096, 8), (5120, 8)])
 def test_default_heads_split_over_gpus(target, monkeypatch, width, gpus):
     wide = SimpleNamespace(hidden_size=width, head_dim=128, num_hidden_layers=36, vocab_size=VOCAB)
+    wide.max_position_embeddings = 1024
     monkeypatch.setattr(target, "config", wide)
     config = DrafterConfig.for_target(target)
     assert config.num_attention_heads % gpus == 0

@@ -7,18 +7,25 @@ import sys
 from contextlib import nullcontext
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from scripts import ROOT, TINY, flags, log, run, state, torchrun
-from tiny import random_drafter, save_target
+from tiny import random_drafter, random_ids, save_target
 
 import training.evaluate
 import training.run
 import training.state
 from checkpoint.files import read_config
+from configurator import Settings
+from evaluation.scores import tau
 from model import Drafter
 from target import Target
+from training.evaluate import is_clearly_worse
+from training.fit import SHAPE
+from training.optimizer import Optimizer
+from training.ranks import Ranks
 
 
 @pytest.fixture(scope="module")
@@ -71,22 +78,53 @@ def test_a_run_logs_each_evaluation(base, whole):
     assert [record["step"] for record in records] == [0, 3, 6, 8] and records[-1]["epoch"] > 0
     assert {"loss", "ce", "kl", "cap", "selector", "tau_chain", "tau_tree", "tokens_per_second"} < set(records[-1])
     assert len(records[-1]["accuracy"]) == 3 and records[-1]["loss"] < records[1]["loss"]
-    assert training.state.read_progress(whole).best_tau == max(record["tau_tree"] for record in records[1:])
+    progress = training.state.read_progress(whole)
+    assert (progress.exported_step, progress.best_tau) == (8, records[-1]["tau_tree"])
     assert Drafter.from_pretrained(whole, Target.from_pretrained(base["target"])).config.target == str(base["target"])
 
 
-def test_the_exported_drafter_is_the_best_trained_one(base, tmp_path, monkeypatch):
-    taus, states = {0: 9.0, 3: 1.5, 6: 2.0, 8: 1.7}, {}  # the random one is lucky, and the last is not the best
-    monkeypatch.setattr(training.evaluate.Evaluator, "__call__", lambda *_: {"tau_tree": taus.get(step(), 1.0)})
-    runs, watched = [], training.run.Run.watched
-    monkeypatch.setattr(training.run.Run, "watched", lambda self: runs.append(self) or watched(self))
+def scripted_taus(monkeypatch, gains):
+    """Each step's evaluation finds these tokens a pass on each of its answers."""
+    checkpoint, steps = training.run.Run.checkpoint, [0]
+
+    def evaluate(*_):
+        rounds = [[gain] * (60 // gain) for gain in gains.get(steps[-1], [1] * 8)]
+        return {"tau_tree": tau(rounds), "rounds": rounds}
+
+    monkeypatch.setattr(training.run.Run, "checkpoint", lambda run: steps.append(run.progress.step) or checkpoint(run))
+    monkeypatch.setattr(training.evaluate.Evaluator, "__call__", evaluate)
+
+
+def test_an_earlier_step_is_exported_if_it_is_clearly_better_and_the_last_on_request(
+    base, tmp_path, monkeypatch, capsys
+):
+    states = {}  # the random drafter is lucky, step 6 is worse than 3 within the noise, and step 8 beyond it
+    scripted_taus(monkeypatch, {0: [6] * 8, 3: [2, 4] * 4, 6: [3, 2] * 4, 8: [1, 2] * 4})
     after_steps(monkeypatch, 6, lambda: states.update(state(tmp_path)))
-
-    def step():
-        return runs[-1].progress.step
-
     run("train.py", **base, out_dir=tmp_path)
     assert exported_is(tmp_path, states) and not exported_is(tmp_path, state(tmp_path))
+    assert "is that of step 6 of 8" in capsys.readouterr().err
+    run("train.py", out_dir=tmp_path, init_from="resume", export="last")
+    assert exported_is(tmp_path, state(tmp_path)) and training.state.read_progress(tmp_path).exported_step == 8
+    assert "is that of step 8, the last" in capsys.readouterr().err and len(log(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("prompts", [1, 2, 4, 32])
+def test_noise_is_rarely_taken_for_a_drop_and_a_halving_always(prompts):
+    rng = np.random.default_rng(prompts)
+
+    def rounds(mean):
+        return (1 + rng.poisson(mean - 1, (prompts, 30))).tolist()
+
+    assert sum(is_clearly_worse(rounds(2), than=rounds(2)) for _ in range(100)) <= 6
+    assert all(is_clearly_worse(rounds(1.5), than=rounds(3)) for _ in range(10))
+
+
+def test_a_fine_tune_that_did_harm_says_so_to_the_end(base, whole, tmp_path, monkeypatch, capsys):
+    scripted_taus(monkeypatch, {0: [3] * 8})
+    run("train.py", **base | dict(max_iters=2), init_from=whole, out_dir=tmp_path / "out")
+    assert f"step 0 of 2, so it has the weights that the run began with, from {whole}" in capsys.readouterr().err
+    assert exported_is(tmp_path / "out", state(whole))
 
 
 @pytest.mark.parametrize(
@@ -249,6 +287,54 @@ def test_fine_tuning_starts_from_the_drafter_on_another_target_and_block(base, t
     assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["fc.weight"], published.fc.weight.bfloat16())
 
 
+@pytest.fixture(scope="module")
+def plain(base, tmp_path_factory):
+    """A drafter to fine-tune, and the settings of a run that gives no shape."""
+    folder = tmp_path_factory.mktemp("plain")
+    random_drafter(Target.from_pretrained(base["target"], "cpu"), intermediate_size=24).save_pretrained(folder)
+    unshaped = {name: value for name, value in base.items() if name not in SHAPE}
+    return unshaped | dict(init_from=folder, max_iters=1)
+
+
+def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_path, capsys):
+    shape = dict(layers=3, selector_rank=4, sliding_window=9)
+    run("train.py", **plain | shape | dict(max_iters=0), out_dir=tmp_path)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "start fresh" in line]
+    old, new = load_file(plain["init_from"] / "model.safetensors"), load_file(tmp_path / "model.safetensors")
+    assert set(line.rpartition(": ")[2].split(", ")) == new.keys() - old.keys() > {"layers.2.mlp.up_proj.weight"}
+    assert all(torch.equal(new[name], old[name].bfloat16()) for name in old)
+    config = read_config(tmp_path)
+    assert (len(config.layer_types), config.selector_rank, config.sliding_window) == (3, 4, 9)
+    run("train.py", out_dir=tmp_path, init_from="resume", **shape, max_iters=2)
+
+
+@pytest.mark.parametrize("name, value", dict(layers=1, intermediate_size=32, target_layer_ids=[1]).items())
+def test_a_shape_flag_that_would_lose_tensors_is_refused(plain, name, value, tmp_path):
+    with pytest.raises(SystemExit, match=f"--{name}=.* would drop or resize .* which has .*--{name}="):
+        run("train.py", **plain | {name: value}, out_dir=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_recipe_for_another_shape_leaves_the_drafter_its_own_and_says_so(plain, tmp_path, capsys):
+    (tmp_path / "recipe.py").write_text("layers = 1\nblock_size = 3\nwarmup = 0.5")
+    run("train.py", str(tmp_path / "recipe.py"), **plain, out_dir=tmp_path / "out")
+    recorded = training.state.read_progress(tmp_path / "out").settings
+    assert "keeps its own: --layers=2" in capsys.readouterr().err
+    assert [recorded[name] for name in ("layers", "block_size", "intermediate_size", "warmup")] == [2, 3, 24, 0.5]
+
+
+def test_an_fp16_target_leaves_the_drafter_the_range_for_its_gradients(base):
+    target = Target.from_pretrained(base["target"], "cpu", torch.float16)
+    drafter, ids = random_drafter(target, selector_rank=4).train(), torch.tensor([random_ids(30)])
+    settings = dict(dtype="auto", optimizer="muon", muon_steps=3, weight_decay=0.0, codebook_boost=1.0)
+    optimizer = Optimizer(drafter, Settings(**settings), Ranks("cpu"))
+    loss, _ = drafter(*target.hidden_states(ids, drafter.config.target_layer_ids), ids, ids > 0)
+    (5e5 * loss).backward()
+    assert 65504 < max(parameter.grad.abs().max() for parameter in drafter.parameters()) < torch.inf
+    optimizer.step(1e-3)
+    assert all(parameter.isfinite().all() for parameter in drafter.parameters())
+
+
 def test_epochs_or_minutes_set_the_length_and_bf16_keeps_fp32_weights(base, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(__spec__=Mock()))
     run("train.py", **base | dict(max_iters=None, dtype="bfloat16"), epochs=1, wandb_project="p", out_dir=tmp_path)
@@ -262,6 +348,9 @@ def test_epochs_or_minutes_set_the_length_and_bf16_keeps_fp32_weights(base, tmp_
     "change, cause",
     [
         (dict(data="nowhere.jsonl"), "nowhere.jsonl"),
+        (dict(data=None, eval_data="typo.jsonl"), "typo.jsonl"),
+        (dict(temperature=[0.5, -1]), "temperature"),
+        (dict(export="first"), "export"),
         (dict(init_from="resume"), "no run to resume"),
         (dict(init_from="./nowhere"), "no drafter"),
         (dict(target="./nowhere"), "cannot load target"),
@@ -307,9 +396,8 @@ def test_showing_masks_is_quick_and_leaves_nothing(base, change, tmp_path, capsy
 def test_a_target_that_overflows_fails_the_trial(base, tmp_path, monkeypatch):
     real = Target.hidden_states
     monkeypatch.setattr(Target, "hidden_states", lambda *arguments: [states / 0 for states in real(*arguments)])
-    monkeypatch.setattr(
-        training.run, "Evaluator", Mock(return_value=Mock(return_value={"tau_tree": 1}, loss=lambda _: 1))
-    )
+    evaluator = Mock(side_effect=lambda *_: {"tau_tree": 1, "rounds": [[1]]}, loss=lambda _: 1)
+    monkeypatch.setattr(training.run, "Evaluator", Mock(return_value=evaluator))
     with pytest.raises(SystemExit, match="not finite at the trial step"):
         run("train.py", **base, out_dir=tmp_path)
 

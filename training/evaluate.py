@@ -1,69 +1,114 @@
 """How good a drafter is: tau on the target's own greedy answers to held-out prompts."""
 
-from itertools import islice
-from statistics import mean
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import mean, pvariance
 from typing import Any
 
-import numpy as np
-
 from common.messages import Refusal
-from data import read_conversations
+from configurator import Settings
 from data.pack import Corpus, Row
 from data.render import encode_opening
 from evaluation.replay import Recording, plain_loss, write_answers
-from evaluation.scores import tau, tau_interval
+from evaluation.scores import paired_difference, tau, tau_interval
 from model import Cache, Drafter
 from target.info import TargetInfo
+from training.prepare import eval_conversations
 from training.ranks import Ranks
 
 
 def held_out_prompts(corpus: Corpus, count: int) -> list[list[int]]:
-    return [_prompt_of(row, turn) for turn, row in enumerate(corpus.held_out(count))]
+    return [_prompt_of(row, number) for number, row in enumerate(corpus.held_out(count))]
 
 
-def _prompt_of(row: Row, turn: int) -> list[int]:
-    """All before one of the document's answers. They take turns, so that late turns and long contexts count too."""
-    ids, mask = row.input_ids[0].tolist(), row.loss_mask[0].tolist()
-    starts = [place for place in range(2, len(mask)) if mask[place] and not mask[place - 1]]
-    return ids[: starts[turn % len(starts)] if starts else min(32, len(ids) - 1)]  # plain text is all answer
+def _prompt_of(row: Row, number: int) -> list[int]:
+    """All that comes before one of a document's answers. `number` picks which, so that late turns count too."""
+    ids = row.input_ids[0].tolist()
+    mask = row.loss_mask[0].tolist()
+    answer_starts = [place for place in range(2, len(mask)) if mask[place] and not mask[place - 1]]
+    if not answer_starts:  # plain text is all answer
+        return ids[: min(32, len(ids) - 1)]
+    return ids[: answer_starts[number % len(answer_starts)]]
 
 
-def given_prompts(target: TargetInfo, settings: Any) -> list[list[int]]:
-    """Those of eval_data that fit. Its share `thinking` is spread evenly."""
-    share, prompts = settings.thinking, []
-    for i, conversation in enumerate(islice(read_conversations(settings.eval_data), settings.eval_prompts)):
-        thinks = conversation.get("thinking", int((i + 1) * share) > int(i * share))
-        prompts.append(encode_opening(target.tokenizer, conversation, thinks))
+def given_prompts(target: TargetInfo, settings: Settings) -> list[list[int]]:
+    """The prompts of eval_data. The share `thinking` of them, spread evenly, have thinking on."""
+    prompts = []
+    for i, conversation in enumerate(eval_conversations(settings)):
+        thinks = int((i + 1) * settings.thinking) > int(i * settings.thinking)
+        prompts.append(encode_opening(target.tokenizer, conversation, conversation.get("thinking", thinks)))
     if not all(0 < len(prompt) < target.max_length for prompt in prompts):
         raise Refusal(f"a prompt in {settings.eval_data} is empty or fills the target's context: remove it")
     return prompts
 
 
+@contextmanager
+def evaluating(drafter: Drafter) -> Iterator[None]:
+    was_training = drafter.training
+    drafter.eval()
+    yield
+    drafter.train(was_training)
+    drafter.cache = Cache()  # the next step needs the memory
+
+
 def row_loss(drafter: Drafter, rows: list[Row]) -> float:
-    states = (drafter.target.hidden_states(row.input_ids, drafter.config.target_layer_ids) for row in rows)
-    return mean(plain_loss(drafter, *each, *row[:2]) for each, row in zip(states, rows, strict=True))
+    """The mean cross-entropy of these documents."""
+    losses = []
+    with evaluating(drafter):
+        for row in rows:
+            tapped, last_hidden = drafter.target.hidden_states(row.input_ids, drafter.config.target_layer_ids)
+            losses.append(plain_loss(drafter, tapped, last_hidden, row.input_ids, row.loss_mask))
+    return mean(losses)
+
+
+def is_clearly_worse(rounds: list[list[int]], than: list[list[int]]) -> bool:
+    """Whether tau is lower on the same answers, by more than the noise at 95%.
+
+    The paired interval over prompts is far too narrow when there are few of them. So the drop must also exceed two
+    standard errors of the rounds, taken as independent.
+    """
+    change, _, upper = paired_difference(than, rounds)
+    samples = [sum(answers, []) for answers in (rounds, than)]
+    standard_error = math.sqrt(sum(pvariance(gains) / len(gains) for gains in samples))
+    return upper < 0 and change < -2 * standard_error
 
 
 class Evaluator:
     """Each rank has the target answer its share of the prompts once, and replays those answers at each evaluation."""
 
     def __init__(self, drafter: Drafter, prompts: list[list[int]], ranks: Ranks, max_new_tokens: int) -> None:
-        self.ranks, mine = ranks, prompts[ranks.rank :: ranks.size]
+        self.ranks = ranks
+        mine = prompts[ranks.rank :: ranks.size]
         answers = write_answers(drafter.target, mine, max_new_tokens)
         self.recordings = [Recording(drafter, *pair, max_new_tokens) for pair in zip(mine, answers, strict=True)]
 
     def __call__(self, drafter: Drafter, tree_budget: int) -> dict[str, Any]:
-        """Lookup is left out, so that the figures are the drafter's own."""
-        chain, tree = (self.rounds(drafter, method, tree_budget) for method in ("chain", "conditioned"))
-        scores = dict(tau_chain=tau(chain), tau_tree=tau(tree), tau_interval=tau_interval(tree), prompts=len(tree))
-        return {name: np.round(value, 4).tolist() for name, value in scores.items()}  # type: ignore[call-overload]
+        """The scores for the log, and the tree's "rounds". Lookup is left out, so that they are the drafter's own."""
+        chain = self.rounds(drafter, "chain", tree_budget)
+        tree = self.rounds(drafter, "conditioned", tree_budget)
+        return {
+            "tau_chain": round(tau(chain), 4),
+            "tau_tree": round(tau(tree), 4),
+            "tau_interval": [round(bound, 4) for bound in tau_interval(tree)],
+            "prompts": len(tree),
+            "rounds": tree,
+        }
 
     def rounds(self, drafter: Drafter, method: str, tree_budget: int) -> list[list[int]]:
-        """Of all ranks' answers."""
-        was_training = drafter.training
-        mine = [recording.rounds(drafter.eval(), method, tree_budget) for recording in self.recordings]
-        drafter.train(was_training).cache = Cache()  # the next step needs the memory
-        return sum(self.ranks.gather(mine), [])
+        """For each prompt, the tokens that each pass of the target gains."""
+        with evaluating(drafter):
+            return self._gather([recording.rounds(drafter, method, tree_budget) for recording in self.recordings])
 
     def loss(self, drafter: Drafter) -> float:
-        return round(mean(sum(self.ranks.gather([each.loss(drafter) for each in self.recordings]), [])), 4)
+        with evaluating(drafter):
+            return round(mean(self._gather([recording.loss(drafter) for recording in self.recordings])), 4)
+
+    def answer_lengths(self) -> list[int]:
+        return self._gather([len(recording.answer) for recording in self.recordings])
+
+    def _gather(self, mine: list[Any]) -> list[Any]:
+        """All ranks' results, in the order of the prompts."""
+        shares = self.ranks.gather(mine)
+        count = sum(map(len, shares))
+        return [shares[i % len(shares)][i // len(shares)] for i in range(count)]

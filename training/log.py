@@ -1,4 +1,4 @@
-"""What a run reports: a progress bar, and a record of each evaluation on stderr, in log.jsonl and on wandb."""
+"""What a run reports as it goes: a progress bar, and each evaluation on stderr, in log.jsonl and on wandb."""
 
 import json
 from collections import defaultdict
@@ -13,11 +13,17 @@ from common.messages import LEADER, say
 from training.state import Progress
 
 
+def duration(seconds: float) -> str:
+    return f"{timedelta(seconds=round(min(seconds, 1e9)))} (h:mm:ss)"
+
+
 class Log:
     def __init__(self, out: Path, progress: Progress, done: float, wandb_project: str | None) -> None:
-        self.path, self.progress, self.first_step = out / "log.jsonl", progress, progress.step
-        self.sums: dict[str, Any] = defaultdict(float)  # since the last evaluation
-        self.seconds = progress.seconds
+        self.path = out / "log.jsonl"
+        self.progress = progress
+        self.first_step = progress.step
+        self.sums: dict[str, Any] = defaultdict(float)  # of the steps' metrics since the last evaluation
+        self.seconds_before = progress.seconds  # at the last evaluation
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self.bar = tqdm(total=1.0, initial=done, bar_format=layout, smoothing=0, miniters=0, disable=not LEADER)
         self.wandb = None
@@ -27,31 +33,35 @@ class Log:
             self.wandb = wandb.init(project=wandb_project, config=progress.settings)
 
     def step(self, sums: dict[str, Any], done: float) -> None:
+        """`sums` are the step's metrics, and empty if it was skipped. `done` is the share of the run behind it."""
         if not sums:
             say(f"step {self.progress.step} was skipped: its loss is not finite")
         for name, value in sums.items():
             self.sums[name] += value
-        if means := self._means():
+        means = self._means()
+        if means:
             status = f"step {self.progress.step}, loss {means['loss']:.3f}, {means['tokens_per_second']:,.0f} tokens/s"
             self.bar.set_postfix_str(status, refresh=False)
         self.bar.update(done - self.bar.n)
         if self.progress.step == self.first_step + 3 and done < 1:
-            left = timedelta(seconds=round(self.progress.seconds / done * (1 - done)))
-            say(f"At this pace, the remaining steps will take about {left} (h:mm:ss)")
+            remaining = self.progress.seconds / done * (1 - done)
+            say(f"At this pace, the remaining steps will take about {duration(remaining)}")
 
     def evaluation(self, scores: dict[str, Any]) -> None:
-        at = self.progress
-        record: dict[str, Any] = {"step": at.step, "epoch": at.epoch, "seconds": round(at.seconds, 1)}
+        progress = self.progress
+        record: dict[str, Any] = {"step": progress.step, "epoch": progress.epoch, "seconds": round(progress.seconds, 1)}
         record |= scores | self._means()
-        at.log.append(record)
+        progress.log.append(record)
         self.sums.clear()
-        self.seconds = at.seconds
+        self.seconds_before = progress.seconds
+
         say(", ".join(f"{name} {np.round(value, 2)}" for name, value in record.items()))
         if LEADER:  # written whole, so that a resumed run repeats no line
-            self.path.write_text("".join(json.dumps(each) + "\n" for each in at.log), encoding="utf-8")
+            self.path.write_text("".join(json.dumps(each) + "\n" for each in progress.log), encoding="utf-8")
         if self.wandb:
+            scalars = {name: value for name, value in record.items() if name != "accuracy"}
             slots = {f"accuracy/slot{k}": value for k, value in enumerate(record.get("accuracy", []), start=1)}
-            self.wandb.log({name: value for name, value in record.items() if name != "accuracy"} | slots, at.step)
+            self.wandb.log(scalars | slots, progress.step)
 
     def close(self) -> None:
         self.bar.close()
@@ -59,9 +69,11 @@ class Log:
             self.wandb.finish()
 
     def _means(self) -> dict[str, Any]:
+        """Since the last evaluation, over all slots by their weights."""
         sums = dict(self.sums)
-        if not (weight := sums.pop("weight", 0)):
+        weight = sums.pop("weight", 0)
+        if not weight:
             return {}
-        speed = sums.pop("tokens") / (self.progress.seconds - self.seconds)
+        speed = sums.pop("tokens") / (self.progress.seconds - self.seconds_before)
         means = {name: np.round(value / weight, 4).tolist() for name, value in sums.items() if name != "bad_rows"}
         return means | {"tokens_per_second": round(speed)}

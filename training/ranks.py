@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -15,14 +15,15 @@ from common.devices import pick_device
 from common.messages import Refusal
 
 STEP_TIMEOUT = timedelta(minutes=20)  # a rank that is this late for a step, an evaluation or a save has hung
-DATA_TIMEOUT = timedelta(hours=12)  # the longest that one may lag in loading the target, writing or tokenising
+DATA_TIMEOUT = timedelta(hours=12)  # the longest that a rank may lag in loading the target, writing or tokenising
 
 
 class Ranks(AbstractContextManager):
     """The processes that torchrun started, or this one alone."""
 
     def __init__(self, device: str) -> None:
-        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = int(os.environ.get("RANK", 0))
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.device = pick_device(device)
         if self.size == 1:
             return
@@ -34,22 +35,23 @@ class Ranks(AbstractContextManager):
         elif self.device.type != "cpu":
             raise Refusal(f"several ranks cannot share {self.device}: run one, or pass --device=cpu")
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=STEP_TIMEOUT)
-        self.prompt = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
-        self.patient = dist.new_group(backend="gloo", timeout=DATA_TIMEOUT)
+        self.step_group = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
+        self.data_group = dist.new_group(backend="gloo", timeout=DATA_TIMEOUT)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.prompt)
+            dist.all_gather_object(values, value, self.step_group)
         return values
 
     def wait(self) -> None:
-        """For the others, through work that can take hours."""
+        """Wait for the other ranks, through work that can take hours."""
         if self.size > 1:
-            dist.barrier(self.patient)
+            dist.barrier(self.data_group)
 
     def shard(self, optimizer_class: Any, parameters: list[Any], **settings: Any) -> torch.optim.Optimizer:
+        """An optimiser of which each rank keeps the state for a share of the parameters."""
         if self.size == 1:
             return optimizer_class(parameters, **settings)
         from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
@@ -66,30 +68,33 @@ class Ranks(AbstractContextManager):
 # A signal asks a run to stop, and the run does so once it has saved. Losing its terminal does not end it.
 
 # Ctrl-C and Ctrl-\, kill, a dropped ssh session, and the warnings of job schedulers
-NAMES = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """The signals that have come so far."""
+    """Yields a list, to which each stop signal is added as it comes."""
     caught: list[int] = []
-    numbers = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
-    wanted = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # nohup
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in wanted}
+    names = [name for name in STOP_SIGNALS if hasattr(signal, name)]
+    if "SIGHUP" in names and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        names.remove("SIGHUP")
+    numbers = [getattr(signal, name) for name in names]
+    handlers = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
     try:
-        with redirect_stderr(_Lenient(sys.stderr)):  # type: ignore[type-var]
+        with redirect_stderr(_UnbreakableStream(sys.stderr)):  # type: ignore[type-var]
             yield caught
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-class _Lenient:
-    """Ctrl-C ends a `| tee` too. Once nobody reads the stream, it leads nowhere."""
+class _UnbreakableStream:
+    """Writes to the null device once nobody reads the stream. Ctrl-C ends a `| tee` too, before the run has saved."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self.stream = stream
-        self.write, self.flush = self._guarded(stream.write), self._guarded(stream.flush)
+        self.write = self._guarded(stream.write)
+        self.flush = self._guarded(stream.flush)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

@@ -1,7 +1,8 @@
-"""What keeps train.py's loop alive and honest: which rows come next, how far it is, and what is saved when."""
+"""The bookkeeping around train.py's loop: which rows come next, how far the run is, and what is saved when."""
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,17 +13,22 @@ import torch
 
 from common.devices import release_memory
 from common.messages import Refusal, say
+from configurator import Settings
 from data.pack import Corpus, Row
+from evaluation.scores import tau
 from model import Drafter
-from training.evaluate import Evaluator, given_prompts, held_out_prompts
+from training.evaluate import Evaluator, given_prompts, held_out_prompts, is_clearly_worse
 from training.log import Log
 from training.optimizer import Optimizer
 from training.ranks import Ranks, caught_signals
-from training.state import Progress, clear_run, load_state, save_state
+from training.state import Progress, clear_run, load_state, save_progress, save_state
 
 IDLE = Row(torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, 2, dtype=torch.bool), torch.tensor([2]))  # no loss
 EVALUATIONS = 10  # in a run, unless eval_interval is given
-DIVERGED, OVERFLOWED = 3.0, 1e5  # sizes of a matrix's typical weight, which in a sound drafter is well below 1
+EVALUATION_SETTINGS = ("eval_data", "eval_prompts", "eval_tokens", "tree_budget")
+# Limits on the typical size of a matrix's weights, which in a sound drafter is well below 1.
+DIVERGED = 3.0
+OVERFLOWED = 1e5
 
 
 class Run:
@@ -31,91 +37,175 @@ class Run:
         drafter: Drafter,
         optimizer: Optimizer,
         corpus: Corpus,
-        settings: Any,
+        settings: Settings,
         ranks: Ranks,
         resumed: Progress | None = None,
     ) -> None:
-        self.drafter, self.optimizer, self.corpus = drafter, optimizer, corpus
-        self.settings, self.ranks, self.out = settings, ranks, Path(settings.out_dir)
-        self.progress = resumed or Progress(settings.stored(), {}, corpus.fingerprint)
-        self.rows = corpus.rows(settings.seed, self.progress.epoch, settings.pack_length)
-        self.stop, self.sums = 0, dict[str, Any]()  # the signal that asked for a stop, and the last step's metrics
-        self.clock, self.step_seconds = 0.0, 0.0  # when the last step ended, and how long it took
+        self.drafter = drafter
+        self.optimizer = optimizer
+        self.corpus = corpus
+        self.settings = settings
+        self.ranks = ranks
+        self.out = Path(settings.out_dir)
+        self.progress = resumed or Progress(settings.stored(), config={}, data=corpus.fingerprint)
+        self.rows = corpus.rows(settings.seed, self.progress.epoch, settings.pack_length)  # of this epoch
+        self.stop = 0  # the number of the signal that has asked for a stop
+        self.step_tokens = 0  # in this rank's rows of the last step
+        self.step_sums: dict[str, Any] = {}  # the last step's metrics, over all ranks
+        self.step_seconds = 0.0  # how long the last step took
+        self.step_end = 0.0  # and when it ended
         if resumed:
             load_state(self.out, drafter, optimizer, resumed)
-        given = settings.eval_data and given_prompts(drafter.target, settings)
-        prompts = given or held_out_prompts(corpus, settings.eval_prompts)
+        if settings.eval_data:
+            prompts = given_prompts(drafter.target, settings)
+        else:
+            prompts = held_out_prompts(corpus, settings.eval_prompts)
         self.evaluate = Evaluator(drafter, prompts, ranks, settings.eval_tokens)
         release_memory()
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # A step
 
     @property
     def done(self) -> float:
         """The share of the run that lies behind."""
-        at, steps, minutes = self.progress, self.settings.max_iters, self.settings.max_minutes
-        if steps is None and minutes is None:
-            return min(1.0, (at.epoch + at.row / len(self.rows)) / self.settings.epochs)
-        by_steps = 0.0 if steps is None else at.step / steps if steps else 1.0
-        return min(1.0, max(by_steps, at.seconds / (60 * (minutes or math.inf))))
-
-    def is_due(self, before: float) -> bool:
-        """Whether to evaluate after the step that began with this share of the run done."""
-        if interval := self.settings.eval_interval:
-            return self.progress.step % interval == 0
-        return int(EVALUATIONS * self.done) > int(EVALUATIONS * before)
+        progress, settings = self.progress, self.settings
+        shares = []
+        if settings.max_iters is not None:
+            shares.append(progress.step / settings.max_iters if settings.max_iters else 1.0)
+        if settings.max_minutes is not None:
+            shares.append(progress.seconds / (60 * settings.max_minutes))
+        if not shares:
+            shares.append((progress.epoch + progress.row / len(self.rows)) / settings.epochs)
+        return min(1.0, max(shares))
 
     def next_rows(self) -> list[tuple[Row, torch.Generator]]:
-        """This rank's rows of the next step, each with the dice for its anchors and noise.
+        """Move on by a step, and return this rank's rows of it, each with the rng for its anchors and noise.
 
-        Those are keyed by the row, so that a run repeats on any number of ranks. DDP needs a row on every rank.
+        An rng is seeded by its row's place in the run, so that a run repeats on any number of ranks.
         """
-        at, seed, mine = self.progress, self.settings.seed, []
+        progress, seed = self.progress, self.settings.seed
+        mine = []
         for index in range(self.settings.rows_per_step):
             if index % self.ranks.size == self.ranks.rank:
-                key = np.random.SeedSequence([seed % 2**64, at.epoch, at.row]).generate_state(1)[0]
-                mine.append((self.rows[at.row], torch.Generator().manual_seed(int(key))))
-            at.row += 1
-            if at.row == len(self.rows):
-                at.epoch, at.row = at.epoch + 1, 0
-                self.rows = self.corpus.rows(seed, at.epoch, self.settings.pack_length)
-        at.step += 1
-        self.tokens = sum(row.input_ids.numel() for row, _ in mine)
-        return mine or [(IDLE, torch.Generator())]
+                row_seed = np.random.SeedSequence([seed % 2**64, progress.epoch, progress.row]).generate_state(1)[0]
+                mine.append((self.rows[progress.row], torch.Generator().manual_seed(int(row_seed))))
+            progress.row += 1
+            if progress.row == len(self.rows):
+                progress.epoch += 1
+                progress.row = 0
+                self.rows = self.corpus.rows(seed, progress.epoch, self.settings.pack_length)
+        progress.step += 1
+        self.step_tokens = sum(row.input_ids.numel() for row, _ in mine)
+        return mine or [(IDLE, torch.Generator())]  # DDP needs a row on every rank
 
-    def add_up(self, rows: list[dict[str, torch.Tensor]]) -> float:
-        """Take the metrics of this rank's rows, and return the weight of all ranks' slots."""
-        sums = {name: sum(row[name] * row["weight"] for row in rows) for name in rows[0]}
-        sums |= {name: sum(row[name] for row in rows) for name in ("weight", "bad_rows")}
-        mine = {name: torch.as_tensor(value).cpu().double().numpy() for name, value in sums.items()}
+    def add_up(self, row_metrics: list[dict[str, torch.Tensor]]) -> float:
+        """Sum the metrics of all ranks' rows into `step_sums`, and return the weight of all their slots."""
+        mine: dict[str, Any] = defaultdict(int)
+        for metrics in row_metrics:
+            for name, value in metrics.items():
+                is_mean = name not in ("weight", "bad_rows")
+                mine[name] += value * metrics["weight"] if is_mean else value
+        on_host = {name: value.cpu().double().numpy() for name, value in mine.items()}
+
+        self.step_sums = defaultdict(float)
+        for sums in self.ranks.gather(on_host | {"tokens": self.step_tokens}):
+            for name, value in sums.items():
+                self.step_sums[name] += value
+        return float(self.step_sums["weight"])
+
+    def sync_clock_and_signals(self) -> None:
+        """All ranks take rank 0's clock and any rank's signal, so that they keep one schedule and stop together."""
         now = time.perf_counter()
-        reports = self.ranks.gather((mine | {"tokens": self.tokens}, now - self.clock, max(self.signals, default=0)))
-        every, seconds, signals = zip(*reports, strict=True)
-        self.sums = {name: sum(each[name] for each in every) for name in every[0]}
-        self.progress.seconds += seconds[0]  # one clock and one signal, so that all ranks stop together
-        self.clock, self.step_seconds, self.stop = now, seconds[0], max(signals)
-        return float(self.sums["weight"])
+        reports = self.ranks.gather((now - self.step_end, max(self.signals, default=0)))
+        seconds, signals = zip(*reports, strict=True)
+        self.step_end = now
+        self.step_seconds = seconds[0]
+        self.progress.seconds += self.step_seconds
+        self.stop = max(signals)
 
     def record(self, applied: bool) -> None:
-        """A step whose gradient is not finite is skipped. Three in a row end the run."""
+        """Log the step. One whose gradient was not finite is not applied, and three of those in a row end the run."""
         self.progress.skipped = 0 if applied else self.progress.skipped + 1
-        self.log.step(self.sums if applied else {}, self.done)
+        self.log.step(self.step_sums if applied else {}, self.done)
         if self.progress.skipped >= 3:
             raise self.not_finite(f"step {self.progress.step}")
 
     def not_finite(self, when: str) -> Refusal:
-        cause = "the drafter overflows: lower learning_rate or the noise"
-        if self.sums["bad_rows"]:
+        if self.step_sums["bad_rows"]:
             cause = "the target's hidden states are not: check its weights, or use --dtype=float32"
+        else:
+            cause = "the drafter overflows: lower learning_rate or the noise"
         return Refusal(f"the loss is not finite at {when}, because {cause}. No such step was applied")
+
+    def is_due(self, before: float) -> bool:
+        """Whether to evaluate after the step that began with this share of the run done."""
+        if self.settings.eval_interval:
+            return self.progress.step % self.settings.eval_interval == 0
+        return int(EVALUATIONS * self.done) > int(EVALUATIONS * before)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Evaluating and saving
+
+    def checkpoint(self) -> None:
+        """Evaluate, and unless the drafter has diverged, save the state and export the drafter if it qualifies."""
+        start = time.perf_counter()
+        loss = self.evaluate.loss(self.drafter)
+        is_sound = self.check_sound(loss)
+        scores = self.evaluate(self.drafter, self.settings.tree_budget)
+        rounds = scores.pop("rounds")
+        self.log.evaluation(scores | {"held_out_loss": loss})
+        if is_sound:
+            is_random = self.progress.step == 0 and self.progress.settings["init_from"] == "scratch"
+            if not is_random:
+                self.consider_export(scores["tau_tree"], rounds)
+            save_state(self.out, self.drafter, self.optimizer, self.progress, self.ranks)
+        self.step_end += time.perf_counter() - start  # the clock counts steps alone
+
+    def consider_export(self, score: float, rounds: list[list[int]]) -> None:
+        """A later step replaces an earlier one, unless it is clearly worse than the step that scored highest."""
+        peak = self.progress.peak_rounds
+        if self.settings.export == "last" or not peak or not is_clearly_worse(rounds, than=peak):
+            self.export(score)
+        if not peak or tau(rounds) > tau(peak):
+            self.progress.peak_rounds = rounds
+
+    def export(self, score: float) -> None:
+        """Write the drafter to the top of out_dir. `score` is its tau_tree, or 0 if it has not been evaluated."""
+        self.progress.exported_step = self.progress.step
+        self.progress.best_tau = score
+        self.progress.engine_tau = None
+        if self.ranks.rank == 0:
+            self.drafter.save_pretrained(self.out, torch.bfloat16)
+
+    def check_sound(self, held_out_loss: float) -> bool:
+        """Whether the drafter has not diverged, so that its state may replace the last one. Raises if it overflows."""
+        step = self.progress.step
+        if step == 0:
+            return True
+        matrices = [weight.detach() for weight in self.drafter.parameters() if weight.ndim == 2]
+        size = float(torch.stack([matrix.abs().mean(dtype=torch.float32) for matrix in matrices]).median())
+        advice = "The last good state is kept: resume it with a lower learning_rate"
+        if not (math.isfinite(held_out_loss) and size < OVERFLOWED):
+            raise Refusal(f"the drafter has diverged by step {step}: its weights overflow. {advice}")
+        first_loss = self.progress.log[0].get("held_out_loss", held_out_loss)
+        uniform_loss = math.log(self.drafter.config.vocab_size)
+        if size > DIVERGED or held_out_loss > 3 * max(first_loss, uniform_loss):
+            say(f"The drafter has diverged by step {step}, with weights near {size:.2g}. {advice}")
+            return False
+        return True
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Before and after the loop
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Around the loop: evaluate before and after it, and save if a signal ends it."""
-        at = self.progress
         with caught_signals() as self.signals:
-            self.log = Log(self.out, at, self.done, self.settings.wandb_project)
+            self.log = Log(self.out, self.progress, self.done, self.settings.wandb_project)
             try:
                 self.begin()
-                self.clock = time.perf_counter()
+                self.step_end = time.perf_counter()
                 yield
                 if self.done < 1:
                     self.interrupt()
@@ -124,77 +214,60 @@ class Run:
                 self.log.close()
 
     def begin(self) -> None:
-        at, before = self.progress, self.progress.settings
-        at.config, at.settings = self.drafter.config.to_json(), self.settings.stored()
-        at.settings["init_from"] = before["init_from"]
-        if not at.log:
-            if self.ranks.rank == 0:
-                clear_run(self.out)
-            return self.checkpoint()  # the score to beat
-        is_early = "held_out_loss" not in at.log[0]
-        if is_early and before["init_from"] == "scratch" and at.best_tau == at.log[0]["tau_tree"]:
-            at.best_tau = 0.0  # early releases counted the random drafter as the best so far
-        yardstick = ("eval_data", "eval_prompts", "eval_tokens", "tree_budget")
+        progress = self.progress
+        before = progress.settings
+        progress.config = self.drafter.config.to_json()
+        progress.settings = self.settings.stored() | {"init_from": before["init_from"]}
+        if progress.log:
+            self.check_exported(before)
+            return
+        if self.ranks.rank == 0:
+            clear_run(self.out)
+        self.checkpoint()  # the score to beat
+
+    def check_exported(self, before: dict[str, Any]) -> None:
+        """On resuming: the exported drafter must be whole, and its score comparable with those to come."""
+        progress = self.progress
+        if not progress.best_tau:
+            return
         try:
-            best = at.best_tau and Drafter.from_pretrained(self.out, self.drafter.target)
+            exported = Drafter.from_pretrained(self.out, self.drafter.target)
         except Refusal as error:
             say(f"The best drafter so far is lost, and the latest takes its place ({error})")
-            best = at.best_tau = 0.0
-        if best and any(before.get(name) != at.settings[name] for name in yardstick):
-            at.best_tau = self.evaluate(best, self.settings.tree_budget)["tau_tree"]
-        if best and self.ranks.gather(best.config)[0] != self.drafter.config and self.ranks.rank == 0:
-            best.config = self.drafter.config  # its target has moved
-            best.save_pretrained(self.out, torch.bfloat16)
+            progress.best_tau = 0.0
+            progress.peak_rounds = []
+            return
 
-    def checkpoint(self) -> None:
-        """Evaluate and save. The best drafter so far goes to the top of out_dir, but never a random one."""
-        at, start = self.progress, time.perf_counter()
-        loss = self.evaluate.loss(self.drafter)
-        sound = self.sound(loss)
-        scores = self.evaluate(self.drafter, self.settings.tree_budget)
-        self.log.evaluation(scores | {"held_out_loss": loss})
-        is_best = scores["tau_tree"] >= at.best_tau and (at.step > 0 or at.settings["init_from"] != "scratch")
-        if sound and is_best:
-            at.best_tau = scores["tau_tree"]
-            self.export()
-        if sound:
-            save_state(self.out, self.drafter, self.optimizer, at, self.ranks)
-        self.clock += time.perf_counter() - start  # the clock counts steps alone
+        same_settings = all(before.get(name) == progress.settings[name] for name in EVALUATION_SETTINGS)
+        same_answers = [sum(rounds) for rounds in progress.peak_rounds] == self.evaluate.answer_lengths()
+        if not (same_settings and same_answers):
+            scores = self.evaluate(exported, self.settings.tree_budget)
+            progress.best_tau = scores["tau_tree"]
+            progress.peak_rounds = scores["rounds"]
+            progress.engine_tau = None
 
-    def sound(self, loss: float) -> bool:
-        """Whether the drafter has not diverged, so that its state may replace the last one."""
-        at, advice = self.progress, "The last good state is kept: resume it with a lower learning_rate"
-        matrices = [weight.detach() for weight in self.drafter.parameters() if weight.ndim == 2]
-        size = float(torch.stack([matrix.abs().mean(dtype=torch.float32) for matrix in matrices]).median())
-        if not at.step:
-            return True
-        if not (math.isfinite(loss) and size < OVERFLOWED):
-            raise Refusal(f"the drafter has diverged by step {at.step}: its weights overflow. {advice}")
-        chance = max(at.log[0].get("held_out_loss", loss), math.log(self.drafter.config.vocab_size))
-        if size > DIVERGED or loss > 3 * chance:
-            say(f"The drafter has diverged by step {at.step}, with weights near {size:.2g}. {advice}")
-            return False
-        return True
-
-    def export(self) -> None:
-        if self.ranks.rank == 0:
-            self.drafter.save_pretrained(self.out, torch.bfloat16)
+        self.ranks.wait()  # all have read it
+        if exported.config != self.drafter.config and self.ranks.rank == 0:  # its target has moved
+            exported.config = self.drafter.config
+            exported.save_pretrained(self.out, torch.bfloat16)
 
     def interrupt(self) -> None:
-        """With no evaluation: there may be little time, and a resumed run must not differ from an unbroken one."""
-        if self.sound(self.evaluate.loss(self.drafter)):
+        """Save with no evaluation: there may be little time, and a resumed run must equal an unbroken one."""
+        if self.check_sound(self.evaluate.loss(self.drafter)):
+            if self.settings.export == "last" or not self.progress.best_tau:
+                self.export(score=0.0)
             save_state(self.out, self.drafter, self.optimizer, self.progress, self.ranks)
-            if not self.progress.best_tau:
-                self.export()
             say(f"Saved at step {self.progress.step}. To carry on, add --init_from=resume")
         raise SystemExit(128 + self.stop)
 
     def finish(self) -> None:
-        at = self.progress
-        if at.log[-1]["step"] != at.step or (at.step and not at.best_tau):
+        """See that the last step is evaluated, and that out_dir has a drafter."""
+        progress = self.progress
+        lacks_last = self.settings.export == "last" and progress.exported_step != progress.step
+        if progress.log[-1]["step"] != progress.step:
             self.checkpoint()
-        if not at.step and not at.best_tau:  # no step was asked for
-            at.best_tau = at.log[-1]["tau_tree"]
-            self.export()
-        if not at.best_tau:
+        elif (lacks_last or not progress.best_tau) and self.check_sound(self.evaluate.loss(self.drafter)):
+            self.export(self.evaluate(self.drafter, self.settings.tree_budget)["tau_tree"])
+            save_progress(self.out, progress, self.ranks)
+        if not progress.best_tau:
             raise Refusal("the drafter diverged before it was ever saved: resume with a lower learning_rate")

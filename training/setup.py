@@ -1,87 +1,147 @@
-"""From train.py's settings to a target, its data and a drafter."""
+"""Before a run: check its inputs, load its target, and try the whole loop, so that what will fail does so early."""
 
-from dataclasses import replace
-from typing import Any
+import importlib.util
+import shutil
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
 
 import torch
 
-from checkpoint.config import FULL, SLIDING, DrafterConfig
-from checkpoint.files import read_config
-from common.devices import cpu_has
-from common.messages import Refusal, say
-from model import Drafter
+from checkpoint.config import DrafterConfig
+from checkpoint.files import read_config, weight_files
+from common.devices import cpu_has, release_memory
+from common.messages import LEADER, Refusal, refusing_errors, say
+from configurator import FLAG, Settings
+from data.write import write_filler
 from target import Target
 from target.info import TargetInfo, read_info
 from target.kept import KeptStates
-from training.prepare import must_write
+from training.evaluate import given_prompts
+from training.fit import fit_to_device, fit_to_written, is_edited
+from training.prepare import must_write, tokenized
+from training.ranks import Ranks
+from training.report import Pace, announce_trial
+from training.run import Run
+from training.shape import adopt_shape, drafter_config
 from training.state import Progress
 
 
+def check_inputs(settings: Settings, resumed: Progress | None) -> TargetInfo:
+    """Refuse all that can be refused before the target's weights are loaded. Sets `settings.data_limit`."""
+    info = read_info(settings.target)
+    if info.tokenizer is None:
+        raise Refusal(f"{info.name} has no tokenizer to read conversations with: add its files to that folder")
+    if settings.init_from not in ("scratch", "resume"):
+        _check_init_from(settings, info)
+    if resumed:
+        DrafterConfig.from_json(resumed.config).check_fits(info)
+        settings.data_limit = resumed.settings.get("data_limit")
+    else:
+        settings.data_limit = _data_limit(settings)
+        must_write(settings)  # reads every row
+    if settings.eval_data:
+        given_prompts(info, settings)
+    if settings.wandb_project:
+        _log_in_to_wandb()
+    return info
+
+
+def _check_init_from(settings: Settings, target: TargetInfo) -> None:
+    config = read_config(settings.init_from)
+    if config.hidden_size != target.config.hidden_size:  # all else can be fitted to another target
+        config.check_fits(target)
+    if not settings.show_mask:
+        weight_files(settings.init_from)
+
+
+def _data_limit(settings: Settings) -> int | None:
+    """`conversations` limits the data only if it is given along with the data. A recipe's own is for written ones."""
+    if settings.given("conversations"):
+        is_limit = settings.origin("conversations") in (FLAG, settings.origin("data"))
+    else:
+        is_limit = is_edited(settings, "conversations")
+    return settings.conversations if settings.data and is_limit else None
+
+
+def _log_in_to_wandb() -> None:
+    if not importlib.util.find_spec("wandb"):
+        raise Refusal("wandb_project is set, but wandb is not installed: pip install wandb")
+    if LEADER:
+        import wandb
+
+        with refusing_errors("wandb_project is set, but wandb cannot log in: run wandb login"):
+            wandb.login()
+
+
 def training_dtype(name: str, device: torch.device) -> str:
-    """On a CPU that has it natively, `auto` is bf16, which trains three times as fast as fp32."""
-    return "bfloat16" if name == "auto" and device.type == "cpu" and cpu_has("avx512_bf16") else name
+    """On a CPU that has bf16 natively, `auto` is bf16, which trains three times as fast as fp32."""
+    if name == "auto" and device.type == "cpu" and cpu_has("avx512_bf16"):
+        return "bfloat16"
+    return name
 
 
-def load_target(settings: Any, device: torch.device, resumed: Progress | None = None) -> Target:
+def load_target(settings: Settings, device: torch.device, resumed: Progress | None = None) -> Target:
     target = Target.from_pretrained(settings.target, device, training_dtype(settings.dtype, device))
     target.load_weights()
     say(f"{target.name} runs on {target.device}, in {str(target.dtype).removeprefix('torch.')}")
     if resumed:
-        check_same_target(target, resumed)
+        _check_same_weights(target, DrafterConfig.from_json(resumed.config))
     return target
 
 
-def drafter_config(target: Target, settings: Any, resumed: Progress | None = None) -> DrafterConfig:
-    if resumed:
-        return replace(DrafterConfig.from_json(resumed.config), target=target.name, target_identity=target.identity)
-    if settings.init_from != "scratch":
-        given = {name: value for name in ("block_size", "shortlist") if (value := getattr(settings, name)) is not None}
-        return replace(read_config(settings.init_from).retargeted(target), **given)
-    if (taps := settings.target_layer_ids) and max(taps) < 0:  # a shallow target gives what it has
-        taps = sorted({max(0, target.config.num_hidden_layers + tap) for tap in taps})
-    names = "block_size mask_token_id intermediate_size selector_rank selector_top_k shortlist"
-    return DrafterConfig.for_target(
-        target,
-        target_layer_ids=taps,
-        layer_types=[SLIDING] * settings.sliding_layers + [FULL] * (settings.layers - settings.sliding_layers),
-        sliding_window=settings.sliding_window if settings.sliding_layers else None,
-        **{name: getattr(settings, name) for name in names.split()},
-    )
-
-
-def build_drafter(target: Target, settings: Any, resumed: Progress | None = None) -> Drafter:
-    """In fp32, for the optimiser to take its masters from. A resumed one's weights come with the optimiser's state."""
-    torch.manual_seed(settings.seed % 2**64)
-    config = drafter_config(target, settings, resumed)
-    if resumed or settings.init_from == "scratch":
-        return Drafter(config, target).to(target.device)
-    return Drafter.from_pretrained(settings.init_from, target, config, torch.float32).train()
-
-
-def keep_states(target: Target, settings: Any, resumed: Progress | None) -> None:
-    if settings.keep_gib:
-        target.kept = KeptStates(drafter_config(target, settings, resumed).target_layer_ids, settings.keep_gib)
-
-
-def check_inputs(settings: Any, resumed: Progress | None) -> TargetInfo:
-    """Whatever can be refused before the target's weights are loaded."""
-    if settings.init_from not in ("scratch", "resume"):
-        read_config(settings.init_from)
-    # `conversations` caps the data only if it was given along with that: a recipe's own is for when there is none.
-    capped = settings.data and settings.given_along_with("conversations", "data")
-    settings.data_limit = resumed.settings.get("data_limit") if resumed else settings.conversations if capped else None
-    if not resumed:
-        must_write(settings)
-    info = read_info(settings.target)
-    if info.tokenizer is None:
-        raise Refusal(f"{info.name} has no tokenizer to read conversations with: add its files to that folder")
-    return info
-
-
-def check_same_target(target: Target, resumed: Progress) -> None:
-    """By what it is, not by where it lies. Early releases recorded only its shape."""
-    config = DrafterConfig.from_json(resumed.config)
-    config.check_fits(target)
+def _check_same_weights(target: Target, config: DrafterConfig) -> None:
+    """A target may have moved. The oldest runs have no hash of its weights."""
     if config.target_identity not in (None, target.identity):
         advice = "give that target, or fine-tune for this one with --init_from=OUT_DIR and another --out_dir"
         raise Refusal(f"{target.name} has other weights than {config.target} had when the run began: {advice}")
+
+
+def settle_settings(settings: Settings, target: Target | None) -> None:
+    """For a new run: choose what train.py leaves open. There is no target while a server writes the data."""
+    if target:
+        fit_to_device(settings, target)
+    fit_to_written(settings)
+    if target and settings.init_from != "scratch":
+        adopt_shape(target, settings)
+
+
+def keep_states(target: Target, settings: Settings, resumed: Progress | None) -> None:
+    """Have the target keep the hidden states that it makes, up to `keep_gib`."""
+    if settings.keep_gib:
+        config = drafter_config(target, settings, resumed.config if resumed else None)
+        target.kept = KeptStates(config.target_layer_ids, settings.keep_gib)
+
+
+def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ranks: Ranks) -> Pace:
+    """Two steps on full rows of filler, an evaluation and a save. The second step has the optimiser's state too."""
+    folder = Path(settings.out_dir, ".trial")
+    length = min(settings.pack_length or settings.row_length, settings.row_length, target.max_length)
+    trial = settings.but(
+        out_dir=str(folder), row_length=length, rows_per_step=ranks.size, max_iters=2, max_minutes=None,
+        learning_rate=0.0, eval_interval=2, eval_data=None, eval_prompts=1, eval_tokens=4, wandb_project=None,
+        fields=None,
+    )  # fmt: skip
+    try:
+        filler = write_filler(folder, length) if ranks.rank == 0 else ""
+        corpus = tokenized(target, trial, ranks, filler, folder)
+        with redirect_stderr(StringIO()):
+            run = train(target, corpus, trial, ranks)
+        ranks.wait()
+    except Refusal as error:
+        raise Refusal(f"the trial run failed: {error}".replace(str(folder), settings.out_dir)) from error
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the files that are still mapped
+    if run.progress.skipped:
+        raise run.not_finite("the trial step")
+
+    # Both steps had the same document, so the second found the target's states, if any are kept.
+    second = run.step_seconds / ranks.size
+    first = (run.progress.seconds - run.step_seconds) / ranks.size
+    pace = Pace(new=first if target.kept else second, kept=second)
+    announce_trial(run.drafter, settings, pace)
+    del run
+    release_memory()
+    return pace

@@ -1,7 +1,8 @@
-"""The state of a run, saved so that a kill or a full disk at any moment leaves the last one whole.
+"""The state of a run, saved so that a kill or a full disk at any moment leaves the last save whole.
 
-state/progress.json         where the run stands, and which folder holds its tensors; replacing it is the commit
-state/<folder>/rank<r>.safetensors   "<parameter>/weight" and "<parameter>/<optimiser's key>", for that rank's share
+state/progress.json                   where the run stands, and which folder has its tensors; replacing it is the commit
+state/<folder>/rank<r>.safetensors    "<parameter>/weight" and "<parameter>/<optimiser's key>", for that rank's share,
+                                      and from rank 0 "<buffer>/weight"
 
 Tensors go by name, so any number of ranks can read what another number wrote.
 """
@@ -18,13 +19,15 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
+from torch import Tensor
 
-from common.files import read_tensors, write_synced, write_tensors
+from common.files import FULL_DISK, read_tensors, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing
+from configurator import Settings
 from model import Drafter
 from training.optimizer import Optimizer
 from training.ranks import Ranks
-from training.settings import check_unchanged
+from training.settings import check_unchanged, run_settings
 
 FORMAT = 1
 
@@ -33,14 +36,19 @@ FORMAT = 1
 class Progress:
     settings: dict[str, Any]  # train.py's
     config: dict[str, Any]  # the drafter's config.json
-    data: str  # the corpus's fingerprint
+    data: str  # the corpus's hash
     step: int = 0
     epoch: int = 0
     row: int = 0  # the next one in this epoch
     seconds: float = 0.0  # spent in steps
     skipped: int = 0  # steps in a row whose gradient was not finite
-    best_tau: float = 0.0  # of the drafter in out_dir; 0 if there is none, or if it was never evaluated
     log: list[dict[str, Any]] = field(default_factory=list)  # the evaluations so far
+    peak_rounds: list[list[int]] = field(default_factory=list)  # of the evaluation with the highest tau_tree
+    # the exported drafter, at the top of out_dir
+    exported_step: int | None = None
+    best_tau: float = 0.0  # its tau_tree; 0 if there is no such drafter, or if it has not been evaluated
+    engine_tau: float | None = None  # its tau as vLLM and SGLang run it, measured when the run ends
+    # the files
     folder: str = ""
     format: int = FORMAT
 
@@ -54,79 +62,120 @@ def read_progress(out_dir: Path) -> Progress:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format"] > FORMAT:
             raise ValueError("a newer nanodflash wrote it, so upgrade")
-        return Progress(**stored)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise Refusal(f"cannot read {path} ({error}): {start_anew(out_dir)}") from error
+        progress = Progress(**stored)
+        if "exported_step" not in stored:
+            _find_exported_step(progress)
+        return progress
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise Refusal(f"cannot read {path} ({error}): {_how_to_start_anew(out_dir)}") from error
 
 
-def start_anew(out_dir: Path) -> str:
+def _find_exported_step(progress: Progress) -> None:
+    """Older runs recorded only the exported drafter's tau. The oldest could export the random drafter of step 0."""
+    steps = [record["step"] for record in progress.log if record["tau_tree"] == progress.best_tau]
+    progress.exported_step = max(steps, default=None)
+    if progress.exported_step == 0 and progress.settings["init_from"] == "scratch":
+        progress.best_tau = 0.0
+
+
+def _how_to_start_anew(out_dir: Path) -> str:
     if (out_dir / "config.json").exists():
         return f"--init_from={out_dir} with another --out_dir starts anew from its drafter"
     return "the first command with --overwrite starts anew"
 
 
+def _saved_buffers(drafter: Drafter) -> dict[str, Tensor]:
+    persistent = drafter.state_dict().keys()
+    return {name: buffer for name, buffer in drafter.named_buffers() if name in persistent}
+
+
 def save_state(out_dir: Path, drafter: Drafter, optimizer: Optimizer, progress: Progress, ranks: Ranks) -> None:
     """Every rank calls this, and writes the parameters that it optimises."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in drafter.named_parameters()}
+    tensors = {}
+    for parameter, master, state in optimizer.share():
+        for key, tensor in {"weight": master, **state}.items():
+            tensors[f"{names[parameter]}/{key}"] = tensor
+    if ranks.rank == 0:  # DDP gives every rank the buffers of rank 0
+        tensors |= {f"{name}/weight": buffer for name, buffer in _saved_buffers(drafter).items()}
+
     root = out_dir / "state"
-    names: dict[torch.Tensor, str] = {parameter: name for name, parameter in drafter.named_parameters()}
     progress.folder = ranks.gather(f"step{progress.step}-{uuid.uuid4().hex[:8]}")[0]
     folder = root / progress.folder
-    tensors: dict[str, torch.Tensor] = {}
-    for parameter, master, state in optimizer.share():
-        tensors |= {f"{names[parameter]}/{key}": value for key, value in {"weight": master, **state}.items()}
+    fault = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_tensors(folder / f"rank{ranks.rank}.safetensors", tensors)
-        if ranks.rank == 0:
-            write_synced(folder / "progress.json", [json.dumps(asdict(progress), indent=1).encode()])
-        fault = None
     except OSError as error:
         fault = str(error)
-    if fault := next(filter(None, ranks.gather(fault)), None):
+    faults = [each for each in ranks.gather(fault) if each]
+    if faults:
         shutil.rmtree(folder, ignore_errors=True)
-        raise Refusal(f"cannot save to {root} ({fault}): make room, then resume from the last save")
+        raise Refusal(f"cannot save to {root} ({faults[0]}): make room, then resume from the last save")
+
+    save_progress(out_dir, progress, ranks)
     if ranks.rank == 0:
-        (folder / "progress.json").replace(root / "progress.json")
         for old in set(root.glob("step*")) - {folder}:
             shutil.rmtree(old, ignore_errors=True)  # NFS keeps the files that are still mapped
 
 
+def save_progress(out_dir: Path, progress: Progress, ranks: Ranks) -> None:
+    """Replace progress.json in one piece. The tensors of its step must be in `progress.folder` already."""
+    if ranks.rank == 0:
+        draft = out_dir / "state" / progress.folder / "progress.json"
+        with refusing(FULL_DISK):
+            write_synced(draft, [json.dumps(asdict(progress), indent=1).encode()])
+            draft.replace(out_dir / "state" / "progress.json")
+
+
 @torch.no_grad()
 def load_state(out_dir: Path, drafter: Drafter, optimizer: Optimizer, progress: Progress) -> None:
-    folder, parameters = out_dir / "state" / progress.folder, dict(drafter.named_parameters())
-    share, missing = {parameter: rest for parameter, *rest in optimizer.share()}, set(parameters)
+    """Every rank reads all the weights, and keeps the masters and the optimiser's state of its own share."""
+    folder = out_dir / "state" / progress.folder
+    weights = dict(drafter.named_parameters()) | _saved_buffers(drafter)
+    masters = {parameter: master for parameter, master, _ in optimizer.share()}
+    states = {parameter: state for parameter, _, state in optimizer.share()}
+    missing = set(weights)
+    for stored, tensor in _read_state(folder, out_dir):
+        name, key = stored.rsplit("/", 1)
+        weight = weights.get(name)
+        if weight is None or (key == "weight" and weight.shape != tensor.shape):
+            raise Refusal(f"{folder} has a {name} that the drafter lacks: resume with the model.py that began the run")
+        if key == "weight":
+            missing.discard(name)
+            weight.copy_(tensor)
+            if weight in masters:
+                masters[weight].copy_(tensor)
+        elif weight in states:
+            states[weight][key] = tensor.to(weight.device, copy=True)
+    if missing:
+        advice = f"all nodes must see the same out_dir, and {_how_to_start_anew(out_dir)}"
+        raise Refusal(f"{folder} is damaged, or {min(missing)} was added to the drafter since: {advice}")
+
+
+def _read_state(folder: Path, out_dir: Path) -> Iterator[tuple[str, Tensor]]:
     try:
-        for stored, tensor in (pair for path in folder.glob("rank*.safetensors") for pair in read_tensors(path)):
-            name, key = stored.split("/")
-            master, state = share.get(parameters[name], (None, None))
-            if key == "weight":
-                missing.remove(name)
-                parameters[name].copy_(tensor)
-            if isinstance(master, torch.Tensor) and key == "weight":
-                master.copy_(tensor)
-            elif isinstance(state, dict):
-                state[key] = tensor.to(parameters[name].device, copy=True)
-        if missing:
-            raise KeyError(f"{min(missing)} is missing")
-    except (SafetensorError, KeyError) as error:
-        advice = f"all nodes must see the same out_dir, and {start_anew(out_dir)}"
-        raise Refusal(f"{folder} is damaged ({error}): {advice}") from error
+        for path in folder.glob("rank*.safetensors"):
+            yield from read_tensors(path)
+    except SafetensorError as error:
+        raise Refusal(f"{folder} is damaged ({error}): {_how_to_start_anew(out_dir)}") from error
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # out_dir: one run at a time, and none replaced by mistake.
 
 
-def saved_settings(settings: Any) -> dict[str, Any]:
+def saved_settings(settings: Settings) -> dict[str, Any]:
     """What a resumed run starts from, before its command line is applied again."""
     if settings.init_from != "resume":
         return {}
-    saved = read_progress(Path(settings.out_dir)).settings
+    progress = read_progress(Path(settings.out_dir))
+    saved = run_settings(settings, progress.settings, progress.config)
     return {name: value for name, value in saved.items() if name not in ("out_dir", "overwrite", "init_from")}
 
 
 @contextmanager
-def open_folder(settings: Any, ranks: Ranks) -> Iterator[Progress | None]:
+def open_folder(settings: Settings, ranks: Ranks) -> Iterator[Progress | None]:
     """Hold out_dir, and yield the run that is to go on in it, if any."""
     out = Path(settings.out_dir)
     if settings.show_mask:  # which writes nothing there
@@ -136,7 +185,7 @@ def open_folder(settings: Any, ranks: Ranks) -> Iterator[Progress | None]:
         if ranks.rank == 0:
             stack.enter_context(_locked(out))
         ranks.wait()
-        progress = _run_in(out, settings)
+        progress = _run_to_resume(out, settings)
         ranks.wait()  # all have looked before any writes
         yield progress
 
@@ -148,11 +197,14 @@ def clear_run(out: Path) -> None:
     shutil.rmtree(out / "state", ignore_errors=True)
 
 
-def _run_in(out: Path, settings: Any) -> Progress | None:
-    config, has_state = out / "config.json", (out / "state" / "progress.json").exists()
-    if settings.init_from == "resume" or (has_state and settings.prepare_only and not settings.overwrite):
+def _run_to_resume(out: Path, settings: Settings) -> Progress | None:
+    """None for a new run, which is refused if it would replace something without `overwrite`."""
+    config = out / "config.json"
+    has_state = (out / "state" / "progress.json").exists()
+    prepares_again = has_state and settings.prepare_only and not settings.overwrite  # so the tokens must not change
+    if settings.init_from == "resume" or prepares_again:
         progress = read_progress(out)
-        check_unchanged(settings, progress.settings)
+        check_unchanged(settings, run_settings(settings, progress.settings, progress.config))
         return progress
     if config.exists() and b"DFlash" not in config.read_bytes() and not has_state:
         raise Refusal(f"{out} holds a model that is not a drafter: give another --out_dir")
@@ -165,8 +217,8 @@ def _run_in(out: Path, settings: Any) -> Progress | None:
 
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
-    """The system drops the lock with the process, however that ends. A refused command leaves no trace of it."""
-    new = [folder for folder in (out, *out.parents) if not folder.exists()]
+    """The system drops the lock with the process, however that ends. A refused command leaves no folder behind."""
+    new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
     lock = FileLock(out / ".lock")
     with refusing("give an out_dir that you can write to"):
         out.mkdir(parents=True, exist_ok=True)
@@ -179,6 +231,6 @@ def _locked(out: Path) -> Iterator[None]:
     finally:
         with suppress(OSError):
             (out / ".lock").unlink()
-            for folder in new:
+            for folder in new_folders:
                 folder.rmdir()  # only if it is still empty
         lock.release()
