@@ -40,8 +40,9 @@ class Settings(SimpleNamespace):
     _origins: dict[str, str]  # for each setting that was given: FLAG, or the config file
 
     def but(self, **changes: Any) -> "Settings":
-        """A copy with these changes."""
-        return Settings(**vars(self) | changes)
+        """A copy with these changes, as if flags had made them."""
+        origins = self._origins | dict.fromkeys(changes, FLAG)
+        return Settings(**vars(self) | changes | {"_origins": origins})
 
     def update(self, changes: dict[str, Any]) -> None:
         vars(self).update(changes)

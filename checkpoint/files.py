@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from checkpoint.config import DrafterConfig
 from checkpoint.engines import engine_notes
-from common.files import read_tensors, tensor_files, write_synced, write_tensors
+from common.files import read_tensors, safetensors_paths, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
 
 ROOT = Path(__file__).parents[1]  # of the checkout, or of the installed package
@@ -35,13 +35,13 @@ def read_config(name_or_dir: str | Path) -> DrafterConfig:
         raise Refusal(f"{name_or_dir} is damaged or not a DFlash drafter ({error}): check {path}") from error
 
 
-def weight_files(name_or_dir: str | Path) -> set[str]:
+def weight_files(name_or_dir: str | Path) -> list[str]:
     """The drafter's safetensors files, which are downloaded if it is on the hub."""
     try:
-        files = set(tensor_files(_locate(name_or_dir)).values())
+        files = safetensors_paths(_locate(name_or_dir))
     except OSError as error:
         raise NotFound(f"cannot find the weights of {name_or_dir} ({error}): {NO_DRAFTER}") from error
-    except (SafetensorError, ValueError, KeyError) as error:
+    except (ValueError, KeyError) as error:
         raise _damaged(name_or_dir, error) from error
     if not files:
         raise NotFound(f"no drafter at {name_or_dir} (no model.safetensors): {NO_DRAFTER}")

@@ -37,7 +37,7 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         expected = (file.metadata() or {}).get("crc32_sum")
         checksum = 0
         for name in file.keys():  # noqa: SIM118
-            tensor = file.get_tensor(name)
+            tensor = file.get_tensor(name).clone()  # a memory map would change if the file were overwritten
             if expected:
                 checksum += _checksum(tensor)
             yield name, tensor
@@ -45,21 +45,16 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise SafetensorError(f"{path.name} does not match its checksum")
 
 
-def tensor_files(name_or_dir: str) -> dict[str, str]:
-    """The file of each tensor in a safetensors checkpoint, whole or in shards, in a folder or on the hub.
-
-    Empty if there is no such checkpoint.
-    """
+def safetensors_paths(name_or_dir: str) -> list[str]:
+    """The weights' one file or their shards, in a folder or on the hub. Empty if there is no such checkpoint."""
     whole = cached_file(name_or_dir, "model.safetensors", _raise_exceptions_for_missing_entries=False)
     if whole:
-        with safe_open(whole, "pt") as file:
-            return dict.fromkeys(file.keys(), whole)
+        return [whole]
     index = cached_file(name_or_dir, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
     if not index:
-        return {}
-    shards = json.loads(Path(index).read_bytes())["weight_map"]
-    paths = {shard: str(cached_file(name_or_dir, shard)) for shard in set(shards.values())}
-    return {tensor: paths[shard] for tensor, shard in shards.items()}
+        return []
+    shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return [str(cached_file(name_or_dir, shard)) for shard in sorted(shards)]
 
 
 def _sync(path: Path) -> None:

@@ -7,20 +7,23 @@ import re
 import runpy
 import sys
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from scripts import ROOT, flags, run
-from tiny import save_target
+from tiny import byte_tokenizer, save_target
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 import configurator
+from data.render import encode_documents
 from target import Target
-from tools import dry_run, time_round, time_step, workload
+from tools import ablation, dry_run, time_round, time_step, workload
 from tools.meter import metered
 from tools.workload import Step, made_up_row, peak_bytes
 
@@ -160,22 +163,60 @@ def test_time_step_reports_parts_anchors_and_peers(llama, capsys, monkeypatch):
     assert [len(cells(output, name)) for name in ("ours ", "ours, with", "plain")] == [2] * 3
 
 
-def test_the_ablation_runs_only_what_is_missing(llama, tmp_path, capsys):
-    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, minutes=0.001)
-    start = partial(
-        run, "tools/ablation.py", **SMALL | small, target=save_target(tmp_path / "t"), out_dir=tmp_path, seeds=[3]
+def test_the_dry_run_counts_the_documents_that_a_chat_of_several_turns_makes(llama):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        Path(pytest.importorskip("trl").__file__).parent / "chat_templates/qwen3_6.jinja"
+    ).read_text()
+    turn = [{"role": "user", "content": "q" * 100}, {"role": "assistant", "content": "a" * 900}]
+    documents = [len(ids) for ids, _ in encode_documents(tokenizer, {"messages": 3 * turn, "thinking": False}, [2])]
+    written, trained = dry_run.conversation_tokens(
+        settings_for(llama, turns=3, mean_tokens=documents[0], row_length=4096)
     )
+    assert (written, trained) == pytest.approx((documents[-1], sum(documents)), rel=0.03)
+    assert dry_run.conversation_tokens(settings_for(llama, turns=3.5, mean_tokens=24)) == (64, 24 + 48 + 64)
+    assert dry_run.conversation_tokens(settings_for(llama, turns=1.5, mean_tokens=24)) == (36, 24 + 24)
+
+
+def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypatch):
+    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, minutes=0.001, seeds=[3])
+    start = partial(command, ablation, **SMALL | small, target=save_target(tmp_path / "t"), out_dir=tmp_path)
+
+    def results():
+        return [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+
     start(only="D-PACE")
     start(only="block 9,D-PACE")
-    results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
-    assert [(result["variant"], result["seed"]) for result in results] == [("D-PACE", 3), ("block 9", 3)]
-    assert f"{results[1]['tau_tree']:.3f} ± 0.000" in (tmp_path / "table.md").read_text()
+    assert [(result["variant"], result["seed"]) for result in results()] == [("D-PACE", 3), ("block 9", 3)]
+    assert f"{results()[1]['tau_tree']:.3f} ± 0.000" in (tmp_path / "table.md").read_text()
+    start(only="D-PACE", learning_rate=0.02)
+    assert len(results()) == 3 and "block 9" not in (tmp_path / "table.md").read_text()
+    monkeypatch.setattr(ablation, "code_hash", lambda: "edited")
+    start(only="D-PACE")
+    assert len(results()) == 4
+
+    own = dict(SMALL, target=tmp_path / "t", data=tmp_path / "conversations", out_dir=tmp_path, max_minutes=1e-9)
+    command(ablation, **own, max_iters=2, seeds=[0], variants={"mine": {}, "deeper": {"layers": 3}})
+    assert [(result["variant"], result["steps"]) for result in results()[4:]] == [("mine", 2), ("deeper", 2)]
+    assert re.search(r"deeper .* [+-]\d\.\d+ \[", (tmp_path / "table.md").read_text())
+
+
+def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
+    def runs(*factors):
+        passes = np.array([10, 20, 30, 40] * 5)
+        counts = [{"tree": list(zip(factor * passes + 100, passes, strict=True))} for factor in factors]
+        return [{"seed": seed, "tokens_and_passes": each} for seed, each in enumerate(counts)]
+
+    assert ablation.paired_change(runs(1, 2), runs(1.1, 2.1), "tree") == "+0.100 [+0.100, +0.100]"
+    assert ablation.paired_change(runs(1, 1), runs(0.9, 1.3), "tree") == "+0.100 [-0.100, +0.300]"
 
 
 @pytest.mark.parametrize(
     "tool, settings, message",
     [
         (dry_run, dict(ranks=0, server="none"), "ranks is 0"),
+        (ablation, dict(variants={"a": {"lr": 1}}), "sets lr, which is no setting"),
+        (ablation, dict(variants={"a": {"row_length": 64}}), "all variants share"),
         (dry_run, dict(row_length=1), "row_length is 1"),
         (time_step, dict(documents=40, row_length=64, plain=False), "row_length is 64: give 80 or more"),
         (time_step, dict(target_layers=9, plain=False), "target_layers is 9: give 2 to 4"),
@@ -193,7 +234,7 @@ def test_bad_settings_are_refused_in_one_line(llama, tool, settings, message):
 def test_the_speedrun_trains_for_the_time_that_writing_leaves_and_scores_by_category(tmp_path, capsys):
     (tmp_path / "few.jsonl").write_text('{"prompt": "Hi", "category": "chat"}\n{"prompt": "1+1", "category": "maths"}')
     small = dict(target=save_target(tmp_path / "t"), conversations=6, max_new_tokens=8, prompts=tmp_path / "few.jsonl")
-    start = partial(run, "tools/speedrun.py", "config/cpu.py", **small, device="cpu", minutes=2, save=tmp_path / "d")
+    start = partial(run, "tools/speedrun.py", **SMALL | small, keep_gib=0.1, minutes=2, save=tmp_path / "d")
     with patch("time.perf_counter", partial(next, itertools.count(step=10))):  # each look at the clock takes 10 s
         with pytest.raises(SystemExit, match="the data took"):
             start(minutes=0.1)

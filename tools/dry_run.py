@@ -22,15 +22,17 @@ from target.batch import Batch
 from target.deltanet import Backlog
 from tools.meter import Meter, metered
 from tools.workload import Step, full_batch, made_up_row, random_target
+from training.report import forecast_length
 from training.settings import check_settings
 
 ranks = 1  # GPUs, over all nodes
 allowance = 3.0  # GiB that no tensor accounts for: the CUDA context, NCCL's buffers and the kernels' workspaces
-limit = 76.0  # GiB; an 80 GB card has 79.6, and the allocator loses some to fragments
-mean_tokens: int | None = None  # of a conversation, for the hours; by default half of max_new_tokens, and 64 more
+limit = 76.0  # GiB; an 80 GB GPU has 79.6, and the allocator loses some to fragments
+mean_tokens: int | None = None  # of a prompt and its answer, for the hours; by default max_new_tokens / 2 + 64
+turns = 1.0  # answers in a mean conversation, for the hours; WildChat has 2.5
 
 GIB = 2**30
-ANSWERS_AT_ONCE = 24  # in an evaluation, as in training/replay.py
+ANSWERS_AT_ONCE = 24  # in an evaluation, as in evaluation/replay.py
 CURES = {
     "writing a token": "lower write_batch_size",
     "the target's pass": "lower row_length",
@@ -45,14 +47,27 @@ def count_writing(meter: Meter, target: Target, settings: Settings) -> Counter[s
     batch = full_batch(target, settings)
     peak = meter.take()["peak"]
     batch.step()
-    usual, batch.steps = meter.take(), Backlog.LENGTH - 1
+    usual = meter.take()
+    batch.steps = Backlog.LENGTH - 1
     batch.step()
-    cost = Counter({name: usual[name] + (more - usual[name]) // Backlog.LENGTH for name, more in meter.take().items()})
+    dearer = meter.take()
+    cost = Counter({name: usual[name] + (dearer[name] - usual[name]) // Backlog.LENGTH for name in dearer})
     return cost | Counter(peak=peak)
 
 
+def worst_anchors(length: int, block_size: int, settings: Settings) -> torch.Tensor:
+    """The first slice's blocks lie apart, and so share no teachers. The other anchors see the most context."""
+    count = min(settings.max_anchors, length - 1)
+    apart = min(count, settings.chunk_anchors)
+    spacing = min(block_size, (length - 1 - count + apart) // apart)
+    gaps = torch.tensor([1] * (count - apart) + [spacing] * apart)  # from the end of the row
+    return (length - 1 - gaps.cumsum(0)).flip(0)
+
+
 def count_training(meter: Meter, target: Target, settings: Settings) -> dict[str, Counter[str]]:
-    step, costs = Step(target, settings), {}
+    """`a | b` of two Counters takes the larger of each count, which here is the higher peak."""
+    step = Step(target, settings)
+    costs = {}
     costs["the update"] = Counter(peak=meter.take()["peak"])  # with the set-up, when all the weights are in fp32
     step.update()
     costs["the update"] |= meter.take()
@@ -64,18 +79,14 @@ def count_training(meter: Meter, target: Target, settings: Settings) -> dict[str
     costs["drafter and losses"] = meter.take()
     del states
 
-    # The worst row is one document. Its first slice shares no teachers, and its other anchors see the most context.
-    row = made_up_row(target, settings, (1,))
+    row = made_up_row(target, settings, (1,))  # the worst row is one document
     length = row.input_ids.numel()
-    count = min(settings.max_anchors, length - 1)
-    first = min(count, settings.chunk_anchors)
-    spacing = min(step.drafter.config.block_size, (length - 1 - count + first) // first)
-    gaps = torch.tensor([1] * (count - first) + [spacing] * first)
-    step.learn(row, step.states(row), anchors=(length - 1 - gaps.cumsum(0)).flip(0))
+    step.learn(row, step.states(row), anchors=worst_anchors(length, step.drafter.config.block_size, settings))
     costs["drafter and losses"] |= Counter(peak=meter.take()["peak"])
 
     prompts = min(ANSWERS_AT_ONCE, math.ceil(settings.eval_prompts / settings.ranks))
-    Batch(target, prompts, min(length + settings.eval_tokens, target.max_length)).add(0, [0] * (length // 16), 1)
+    capacity = min(length + settings.eval_tokens, target.max_length)
+    Batch(target, prompts, capacity).add(0, [0] * (length // 16), 1)
     return costs | {"evaluation": Counter(peak=meter.take()["peak"])}
 
 
@@ -89,40 +100,62 @@ def forecast(settings: Settings, layers: int | None = None) -> dict[str, Counter
         return costs | count_training(meter, target, settings)
 
 
+def conversation_tokens(settings: Settings) -> tuple[float, float]:
+    """The tokens that a mean conversation takes to write, and those of its documents, which are trained on.
+
+    Qwen3's templates rewrite earlier turns, so each turn is a document of its own that repeats the history.
+    """
+    turn_tokens = settings.mean_tokens or settings.max_new_tokens // 2 + 64
+    written = trained = 0.0
+    for earlier in range(math.ceil(settings.turns)):
+        share = min(1.0, settings.turns - earlier)  # of the conversations that have this turn
+        history = earlier * turn_tokens
+        if history >= settings.row_length:
+            break
+        document = min(history + turn_tokens, settings.row_length)
+        written += share * (document - history)
+        trained += share * document
+    return written, trained
+
+
 def hours(settings: Settings, costs: dict[str, Counter[str]], row_seconds: float) -> str:
-    tokens = settings.conversations * min(
-        settings.row_length, settings.mean_tokens or settings.max_new_tokens // 2 + 64
-    )
-    steps = settings.epochs * tokens / settings.row_length / settings.rows_per_step
+    written, trained = conversation_tokens(settings)
+    rows = settings.conversations * trained / settings.row_length
     step = math.ceil(settings.rows_per_step / settings.ranks) * row_seconds + costs["the update"]["nanoseconds"] / 1e9
-    training = step * (steps if settings.max_iters is None else settings.max_iters)
-    if settings.max_minutes:
-        training = min(60 * settings.max_minutes, math.inf if settings.max_iters is None else training)
+    _, training = forecast_length(settings, rows, step, step)
     text = f"training takes {training / 3600:.1f} hours or more"
     if "writing a token" in costs and (settings.data is None or settings.regenerate):
-        passes = tokens / settings.ranks / settings.write_batch_size
-        text = (
-            f"writing takes {passes * costs['writing a token']['nanoseconds'] / 3.6e12:.1f} hours or more, and {text}"
-        )
-    return f"For {settings.conversations:,} conversations of {tokens // settings.conversations:,} tokens, {text}"
+        passes = settings.conversations * written / settings.ranks / settings.write_batch_size
+        writing = passes * costs["writing a token"]["nanoseconds"] / 1e9
+        text = f"writing takes {writing / 3600:.1f} hours or more, and {text}"
+    return f"For {settings.conversations:,} conversations of {written:,.0f} tokens (--turns={settings.turns:g}), {text}"
 
 
 def main(settings: Settings) -> None:
     check_settings(settings)
     if allowance < 0 or limit <= 0 or (mean_tokens is not None and mean_tokens < 1):
         raise Refusal("allowance must be 0 or more, and limit and mean_tokens more than 0")
+    if not 1 <= turns <= 1000:
+        raise Refusal(f"turns is {turns}: give 1 to 1,000")
     costs = forecast(settings)
     peaks = {phase: cost["peak"] / GIB + allowance for phase, cost in costs.items()}
-    units = {"TFLOP": ("flops", 1e12), "GB moved": ("bytes", 1e9), "floor, ms": ("nanoseconds", 1e6)}
     lines = [
-        {"": phase, "peak, GiB": peaks[phase], "kernels": cost["kernels"] or None}
-        | {title: cost[name] / unit or None for title, (name, unit) in units.items()}
+        {
+            "": phase,
+            "peak, GiB": peaks[phase],
+            "kernels": cost["kernels"] or None,
+            "TFLOP": cost["flops"] / 1e12 or None,
+            "GB moved": cost["bytes"] / 1e9 or None,
+            "floor, ms": cost["nanoseconds"] / 1e6 or None,
+        }
         for phase, cost in costs.items()
     ]
-    row, worst = costs["the target's pass"] + costs["drafter and losses"], max(peaks, key=peaks.__getitem__)
+    row = costs["the target's pass"] + costs["drafter and losses"]
+    row_seconds = row["nanoseconds"] / 1e9
+    worst = max(peaks, key=lambda phase: peaks[phase])
     print(f"{settings.target}, one rank of {ranks}, rows of {settings.row_length} tokens\n\n{table(lines)}")
-    print(hours(settings, costs, row["nanoseconds"] / 1e9))
-    print(f"a row: {row['nanoseconds'] / 1e9:.2f} s or more, {row['kernels']:,} kernels, {peaks[worst]:.1f} GiB")
+    print(hours(settings, costs, row_seconds))
+    print(f"a row: {row_seconds:.2f} s or more, {row['kernels']:,} kernels, {peaks[worst]:.1f} GiB")
     if peaks[worst] > limit:
         raise Refusal(f"{worst} needs {peaks[worst]:.1f} GiB, and the limit is {limit:g}: {CURES[worst]}")
 

@@ -29,10 +29,12 @@ minutes = 5.0  # from loading the target to the last step
 prompts = str(Path(__file__).with_name("tuning.jsonl"))  # to score on; these are model-written, and for tuning
 save: str | None = None  # a folder for the drafter
 
-NODES, TOKENS = 16, 128
+NODES = 16  # in the tree that is scored
+TOKENS = 128  # in the longest answer
 
 
 def score(drafter: Drafter, conversations: list[dict], ranks: Ranks) -> list[dict]:
+    """The table's rows: one for each category of prompt, and one for all."""
     asked = defaultdict(list)
     for conversation in conversations:
         asked[conversation.get("category", "other")].append(encode_opening(drafter.target.tokenizer, conversation))
@@ -48,7 +50,8 @@ def score(drafter: Drafter, conversations: list[dict], ranks: Ranks) -> list[dic
 
 
 def main(settings: Settings) -> None:
-    start, conversations = time.perf_counter(), list(read_conversations(prompts))
+    start = time.perf_counter()
+    conversations = list(read_conversations(prompts))
     check_settings(settings)
     if settings.init_from != "scratch":
         raise Refusal("a speedrun starts from nothing: leave out init_from")
@@ -57,18 +60,18 @@ def main(settings: Settings) -> None:
         if ranks.size > 1:
             raise Refusal("the speedrun takes one process: run it with python, not torchrun")
         target = load_target(settings, ranks.device)
+        settings = settings.but(out_dir=folder, eval_interval=2**40, eval_data=None, eval_prompts=1, eval_tokens=2)
         keep_states(target, settings, None)
         corpus = prepare_data(target, settings, ranks, Path(folder))
         writing = (time.perf_counter() - start) / 60
         if not writing < minutes:
             raise Refusal(f"the data took {writing:.1f} minutes of {minutes}: raise minutes, or lower conversations")
-        unwatched = dict(eval_interval=2**40, eval_data=None, eval_prompts=1, eval_tokens=2)
-        length = dict(max_minutes=minutes - writing, max_iters=None)
-        at = train(target, corpus, settings.but(out_dir=folder, **length, **unwatched), ranks).progress
+        timed = settings.but(max_minutes=minutes - writing, max_iters=None, export="last")
+        progress = train(target, corpus, timed, ranks).progress
         drafter = Drafter.from_pretrained(folder, target)
         if save:
             drafter.save_pretrained(save)
-        print(f"{writing:.1f} minutes for the data, and {at.seconds / 60:.1f} for {at.step:,} steps\n")
+        print(f"{writing:.1f} minutes for the data, and {progress.seconds / 60:.1f} for {progress.step:,} steps\n")
         print(table(score(drafter, conversations, ranks)))
 
 

@@ -27,7 +27,7 @@ class Pace(NamedTuple):
     kept: float  # if the target's hidden states for the row are kept
 
 
-def forecast(settings: Settings, rows: float, first: float, later: float) -> tuple[int, float]:
+def forecast_length(settings: Settings, rows: float, first: float, later: float) -> tuple[int, float]:
     """A run's steps and their seconds, if an epoch has this many rows.
 
     A step takes `first` seconds in the first epoch, and `later` after that.
@@ -49,7 +49,7 @@ def announce_trial(drafter: Drafter, settings: Settings, pace: Pace) -> None:
     say(f"A trial step, evaluation and save went well. A step takes about {step:.1f} s")
     if settings.data is None:  # writing takes long, so say now what will follow it if no answer ends early
         tokens = settings.conversations * min(settings.row_length, settings.max_new_tokens + 100)
-        _, seconds = forecast(settings, tokens / (settings.pack_length or settings.row_length), step, step)
+        _, seconds = forecast_length(settings, tokens / (settings.pack_length or settings.row_length), step, step)
         say(f"Training will take up to {duration(seconds)}, once the data is ready")
 
 
@@ -62,7 +62,7 @@ def announce(target: Target, corpus: Corpus, settings: Settings, pace: Pace) -> 
     if target.kept and must_write(settings) and not settings.server:  # the states were kept as the data was written
         first = later
 
-    steps, seconds = forecast(settings, rows, first, later)
+    steps, seconds = forecast_length(settings, rows, first, later)
     epochs = steps * settings.rows_per_step / rows
     say(
         f"Training on {target.device}: about {steps:,} steps and {epochs * tokens:,.0f} tokens, which is "
