@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
+from common.files import safetensors_paths
 from common.messages import Refusal
 from target.fast import can_fuse
-from target.info import TargetInfo, read_json
+from target.info import TargetInfo
 from target.x86 import can_pack
 
 
@@ -89,16 +89,8 @@ def files_to_leave(info: TargetInfo, device: torch.device, dtype: torch.dtype) -
     is_adapter = info.base != info.name
     if not will_pack or is_adapter or not info.is_large:
         return {}
-    files = [WeightFile(path) for path in _safetensors_paths(info.name)]
+    files = [WeightFile(path) for path in safetensors_paths(info.name)]
     return {name: file for file in files for name in file.names()}
-
-
-def _safetensors_paths(name: str) -> list[str]:
-    single_file = cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
-    if single_file:
-        return [single_file]
-    shards = read_json(name, "model.safetensors.index.json").get("weight_map", {}).values()
-    return [str(cached_file(name, shard)) for shard in sorted(set(shards))]
 
 
 def leave_on_disk(model: Any, files: dict[str, WeightFile]) -> None:
