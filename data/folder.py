@@ -1,12 +1,14 @@
-"""Where written conversations are kept: one JSON Lines file a rank, and a record of what wrote them.
+"""Where written conversations are kept.
 
-Each conversation is appended under its row number, which is all that a restart needs.
+rank0.jsonl ...  each rank appends a conversation a line, with its row number as `id`: all that a restart needs
+.settings        what wrote them, so that two sets of settings never mix
+.refused0 ...    the numbers of the rows that a server refused, which are not asked for again
 """
 
 import filecmp
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,96 +18,127 @@ from data.invent import fingerprint
 from data.layouts import Conversation, to_json
 from data.read import SETTINGS
 
-_WRITER = ("identity", "server_model")  # each is None where it is not known
+_REFUSED = ".refused"
+_WRITER = ("identity", "server_model")  # the settings that say who wrote; each is None where it is not known
 
 
 class Folder:
-    """`rows` and `prompts` cover the files of all ranks."""
+    """One rank's view of the folder. `rows`, `refused` and `prompts` cover the files of all ranks."""
 
     def __init__(self, path: Path, settings: dict[str, Any], rank: int, world_size: int) -> None:
-        self.path, self.settings, self.rank, self.world_size = path, settings, rank, world_size
+        self.path = path
+        self.settings = settings
+        self.rank = rank
+        self.world_size = world_size
         self.rows: set[int] = set()
-        self.prompts: set[str] = set()
-        self._read_to: dict[Path, int] = {}
-        self._recorded = False
+        self.refused: set[int] = set()
+        self.prompts: set[str] = set()  # the invented ones, normalised, so that none is invented twice
+        self._read_to: dict[Path, int] = {}  # by file, the end of its last whole line
+        self._has_stored_settings = False
 
-    def open(self, first_release_digest: Callable[[], str | None]) -> None:
+    def open(self, earlier_data_hashes: Callable[[], Iterable[str]]) -> None:
         """Take up what is there, or refuse it untouched if other settings wrote it."""
         with refusing("check out_dir"):
-            if any(self.path.glob("*.jsonl")):
-                self._check(first_release_digest)
-            self._catch_up(mend=True)
+            if not any(self.path.glob("*.jsonl")):
+                return
+            self._check_settings(earlier_data_hashes)
+            for file in self.path.glob("rank*.jsonl"):
+                damaged = self._read_new_lines(file)
+                if damaged and int(file.stem.removeprefix("rank")) % self.world_size == self.rank:
+                    self._blank_out(file, damaged)
+            for file in self.path.glob(f"{_REFUSED}*"):
+                self.refused |= {int(word) for word in file.read_bytes().split() if word.isdigit()}
 
     def append(self, conversation: Conversation) -> None:
         with refusing(FULL_DISK):
-            if not self._recorded:
-                self.path.mkdir(parents=True, exist_ok=True)
-                draft = self.path / f"{SETTINGS}{self.rank}"
-                write_synced(draft, [json.dumps(self.settings).encode()])
-                draft.replace(self.path / SETTINGS)  # in one piece, as other ranks may be reading it
-                self._recorded = True
+            if not self._has_stored_settings:
+                self._store_settings()
             line = f"{to_json(conversation)}\n".encode(errors="replace")
             write_synced(self.path / f"rank{self.rank}.jsonl", [line], "ab")
-        if self.settings["data"] is None:
-            self._catch_up()
+        if self.settings["data"] is None:  # hear of the prompts that other ranks have invented
+            for file in self.path.glob("rank*.jsonl"):
+                self._read_new_lines(file)
 
-    def _check(self, first_release_digest: Callable[[], str | None]) -> None:
-        now, record = self.settings, self.path / SETTINGS
+    def record_refused(self, rows: set[int]) -> Path:
+        file = self.path / f"{_REFUSED}{self.rank}"
+        with refusing(FULL_DISK):
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_synced(file, [f"{row}\n".encode() for row in sorted(rows)], "ab")
+        return file
+
+    def _store_settings(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        draft = self.path / f"{SETTINGS}{self.rank}"
+        write_synced(draft, [json.dumps(self.settings).encode()])
+        draft.replace(self.path / SETTINGS)  # in one piece, as other ranks may be reading it
+        self._has_stored_settings = True
+
+    def _check_settings(self, earlier_data_hashes: Callable[[], Iterable[str]]) -> None:
+        now = self.settings
+        file = self.path / SETTINGS
         try:
-            before = dict(json.loads(record.read_bytes())) if record.exists() else {}
+            stored = dict(json.loads(file.read_bytes())) if file.exists() else {}
         except (ValueError, TypeError):
-            return say(f"{record} is damaged: its conversations are taken to be those of these settings")
-        if "identity" not in before:  # release 0.1 had both names in one, and read fewer columns
-            before["target"], _, before["server_model"] = str(before.get("target", "?")).partition(" served as ")
-            if before.get("data") != now["data"] and before.get("data") == first_release_digest():
-                before["data"] = now["data"]
-        unknown = {"target"} | {key for key in _WRITER if not (before.get(key) and now[key])}
-        changed = [key for key in now if key not in unknown and before.get(key, "?") != now[key]]
-        renamed = "identity" in unknown and before["target"] != now["target"]
-        if "identity" in changed or (renamed and _are_others(before["target"], now["target"])):
-            raise Refusal(f"{self.path} was written by another target ({before['target']}): move it, or change out_dir")
+            say(f"{file} is damaged: its conversations are taken to be those of these settings")
+            return
+        if "identity" not in stored:  # the first release had both names in one
+            stored["target"], _, stored["server_model"] = str(stored.get("target", "?")).partition(" served as ")
+        if stored.get("data") not in (None, now["data"]) and stored["data"] in earlier_data_hashes():
+            stored["data"] = now["data"]
+
+        # A target is known by its weights. A server's is not, and then its name is all that there is to go by.
+        unknown = {key for key in _WRITER if not (stored.get(key) and now[key])}
+        changed = [key for key in now if key not in {"target", *unknown} and stored.get(key, "?") != now[key]]
+        is_renamed = "identity" in unknown and stored["target"] != now["target"]
+        if "identity" in changed or (is_renamed and _plainly_differ(stored["target"], now["target"])):
+            raise Refusal(f"{self.path} was written by another target ({stored['target']}): move it, or change out_dir")
         if changed:
-            was = ", ".join(f"{key.replace('max_length', 'row_length')}={before.get(key, '?')}" for key in changed)
+            was = ", ".join(f"{key.replace('max_length', 'row_length')}={stored.get(key, '?')}" for key in changed)
             raise Refusal(f"{self.path} was written with other settings ({was}): move it, or change out_dir")
-        if renamed:
-            say(f"{self.path} was written by {before['target']}, which is taken to be {now['target']}")
-        self.settings = now | {key: before.get(key) for key in _WRITER if not now[key]}
+        if is_renamed:
+            say(f"{self.path} was written by {stored['target']}, which is taken to be {now['target']}")
+        self.settings = now | {key: stored.get(key) for key in _WRITER if not now[key]}
 
-    def _catch_up(self, mend: bool = False) -> None:
-        """Read the lines that are new. A row whose line is damaged counts as missing, and so is written again."""
-        for file in self.path.glob("rank*.jsonl"):
-            end, damaged = self._read_to.get(file, 0), []
-            with file.open("rb") as lines:
-                lines.seek(end)
-                for line in lines:
-                    if line.endswith(b"\n") and self._take(line):
-                        self._read_to[file] = end + len(line)
-                    else:
-                        damaged.append((end, len(line)))
-                    end += len(line)
-            if mend and damaged and int(file.stem.removeprefix("rank")) % self.world_size == self.rank:
-                say(f"{file} has lines that are damaged or cut off ({len(damaged)}): their rows are written again")
-                with file.open("r+b") as lines:
-                    for start, size in damaged:  # blanked in place, where other ranks may be reading
-                        os.pwrite(lines.fileno(), b" " * size, start)
-                    lines.truncate(self._read_to.get(file, 0))
+    def _read_new_lines(self, file: Path) -> list[tuple[int, int]]:
+        """Returns the start and size of each line that is damaged or cut off. Its row counts as missing."""
+        damaged = []
+        start = self._read_to.get(file, 0)
+        with file.open("rb") as lines:
+            lines.seek(start)
+            for line in lines:
+                if line.endswith(b"\n") and self._add_line(line):
+                    self._read_to[file] = start + len(line)
+                else:
+                    damaged.append((start, len(line)))
+                start += len(line)
+        return damaged
 
-    def _take(self, line: bytes) -> bool:
+    def _add_line(self, line: bytes) -> bool:
+        """Note the line's row and prompt. False if it holds no conversation."""
         try:
             conversation = json.loads(line.decode())
-            turns = [] if "text" in conversation else conversation["messages"]
-            prompts = [turn["content"] for turn in turns if turn["role"] == "user"]
+            messages = [] if "text" in conversation else conversation["messages"]
+            prompts = [message["content"] for message in messages if message["role"] == "user"]
             self.rows.add(conversation["id"])
         except (ValueError, KeyError, TypeError):
             return False
-        if self.settings["data"] is None:
-            self.prompts.update(map(fingerprint, prompts[:1]))
+        if prompts and self.settings["data"] is None:
+            self.prompts.add(fingerprint(prompts[0]))
         return True
 
+    def _blank_out(self, file: Path, damaged: list[tuple[int, int]]) -> None:
+        """In place, as other ranks may be reading the file."""
+        say(f"{file} has lines that are damaged or cut off ({len(damaged)}): their rows are written again")
+        with file.open("r+b") as lines:
+            for start, size in damaged:
+                os.pwrite(lines.fileno(), b" " * size, start)
+            lines.truncate(self._read_to.get(file, 0))
 
-def _are_others(before: str, now: str) -> bool:
-    """Whether two targets plainly differ, where the identity of one is not known."""
-    if not (os.path.isabs(before) or os.path.isabs(now)):  # two hub names
+
+def _plainly_differ(stored_target: str, target: str) -> bool:
+    """Two hub names do. Two folders do if their configs or their last files of weights are there and differ."""
+    if not (os.path.isabs(stored_target) or os.path.isabs(target)):
         return True
-    names = ["config.json", *sorted(file.name for file in Path(now).glob("*.safetensors"))[-1:]]
-    return bool(filecmp.cmpfiles(before, now, names)[1])
+    weight_files = sorted(file.name for file in Path(target).glob("*.safetensors"))
+    _, mismatches, _ = filecmp.cmpfiles(stored_target, target, ["config.json", *weight_files[-1:]])
+    return bool(mismatches)

@@ -4,7 +4,8 @@ import hashlib
 import json
 import random
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,20 +14,26 @@ from common.files import FULL_DISK
 from common.messages import Refusal, refusing, say
 from data.folder import Folder
 from data.invent import FOLLOW_UP, MAX_PROMPT_TOKENS, improvise, invent, is_capable, user_turn
-from data.jobs import Job, Local, Request, encode_request, run
-from data.layouts import Conversation, Message
-from data.read import Source
-from data.render import encode_prompt, render
+from data.jobs import Engine, Job, Local, Request, RowRefusal, encode_request, run
+from data.kept import KEPT_TOKENS, seal, tokenizer_checksum
+from data.layouts import Conversation, Message, without_flags
+from data.read import Skipped, Source
+from data.render import encode_prompt
 from data.server import Server
+from data.template import ANY_PROMPT, render
 from target import Target
 from target.info import TargetInfo
 
-_RAW_TOOL_CALL = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{"name":')  # Qwen, Mistral, Llama
+# How a call begins, where no parser has taken it out of the text: Qwen and Gemma, Mistral, Llama, gpt-oss, DeepSeek.
+_RAW_TOOL_CALL = re.compile(
+    r'<\|?tool_call|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{"name":| to=functions\.|tool▁calls▁begin|<｜DSML｜'
+)
 
 
-def needs_answers(data: str, limit: int | None = None) -> bool:
+def needs_answers(data: str, limit: int | None = None, fields: str | None = None) -> bool:
     """Whether any conversation ends on a prompt. Reads them all, so that a broken line fails before long work."""
-    return sum(_is_open(conversation.get("messages", [])) for _, conversation in Source(data, limit)) > 0
+    source = Source(data, limit, fields=fields)
+    return sum(_ends_on_a_prompt(conversation.get("messages", [])) for _, conversation in source) > 0
 
 
 def write_conversations(
@@ -38,7 +45,7 @@ def write_conversations(
     regenerate: bool,
     max_new_tokens: int,
     max_length: int,
-    temperature: float,
+    temperature: float | list[float],
     thinking: float,
     batch_size: int,
     seed: int,
@@ -46,29 +53,39 @@ def write_conversations(
     server_model: str | None = None,
     server_requests: int = 256,
     limit: int | None = None,
+    fields: str | None = None,
     rank: int = 0,
     world_size: int = 1,
+    check_only: bool = False,
 ) -> None:
     """Fill folder with `count` invented conversations, or with those of `data`, answered. Resumes where it stopped.
 
-    With a server, the target's TargetInfo will do: no weights are needed.
+    With a server, a TargetInfo will do for the target: no weights are needed. Rows take turns at a list of
+    temperatures. `check_only` writes nothing, but still refuses a folder that other settings wrote.
     """
-    if (tokenizer := target.tokenizer) is None:
+    if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer to write with: add its tokenizer files to that folder")
-    if min(max_new_tokens, batch_size, server_requests, count if data is None else 1, max_length - 1) < 1:
+    if min(max_new_tokens, batch_size, server_requests, max_length - 1) < 1 or (data is None and count < 1):
         raise Refusal(
             "conversations, max_new_tokens, row_length, write_batch_size and server_requests must be positive"
         )
-    if not (0 <= temperature < float("inf") and 0 <= thinking <= 1):
+    temperatures = temperature if isinstance(temperature, list) else [temperature]
+    if not (temperatures and all(0 <= each < float("inf") for each in temperatures) and 0 <= thinking <= 1):
         raise Refusal("temperature must be 0 or more, and thinking a share between 0 and 1")
-    engine: Server | Local | None = Server(server, server_model or target.name) if server else None
-    max_length, capable = min(max_length, target.max_length), is_capable(target)
-    rows, digest = (set(range(count)), None) if data is None else _survey(Source(data, limit), target, regenerate)
+    client = Server(server, server_model or target.name, target) if server else None
+    max_length = min(max_length, target.max_length)
+
+    # Find the rows that are still to be written, and are this rank's.
+    if data is None:
+        rows = set(range(count))
+        data_hash = None
+    else:
+        rows, data_hash = _survey(Source(data, limit, fields=fields), target, regenerate)
     settings = {
         "target": target.name,
         "identity": target.identity if isinstance(target, Target) else None,
         "server_model": server_model if server else None,
-        "data": digest,
+        "data": data_hash,
         "regenerate": regenerate and data is not None,
         "max_new_tokens": max_new_tokens,
         "max_length": max_length,
@@ -77,118 +94,238 @@ def write_conversations(
         "seed": seed,
     }
     written = Folder(Path(folder).expanduser(), settings, rank, world_size)
-    written.open(lambda: data and _survey(Source(data, limit, first_release=True), target, False)[1])
+    written.open(lambda: _earlier_data_hashes(data, limit) if data and not fields else [])
     if data is None and written.rows - rows:
         say(f"{folder} holds {len(written.rows):,} conversations, more than {count:,}: all of them are used")
-    if not (todo := {row for row in rows - written.rows if row % world_size == rank}):
+    own_rows = {row for row in rows if row % world_size == rank}
+    todo = own_rows - written.rows - written.refused
+    if check_only or not todo:
         return
-    make_up = improvise if capable else invent
-    longest = max_length * 3 // 4 if capable else min(MAX_PROMPT_TOKENS, max_length // 3)  # tokens in a prompt
 
-    def job(row: int, conversation: Conversation | None) -> Job:
-        chance = random.Random(f"{seed} {row}")
-        thinks = chance.random() < thinking
-        request = Request("", max_new_tokens, temperature, chance.getrandbits(31))
-        if conversation is None:
-            conversation = yield from make_up(tokenizer, chance, written.prompts, longest)
-            if not tokenizer.chat_template:
-                start = conversation["messages"][0]["content"]
-                reply = (yield replace(request, prompt=start)) or {"content": ""}
-                cut_short = {"cut_short": [0]} if "cut_short" in reply else {}
-                return {"id": row, "text": start + reply["content"], "category": "text"} | cut_short
-        if _is_open(conversation.get("messages", [])) or (regenerate and "messages" in conversation):
-            conversation = yield from _answer({"thinking": thinks} | conversation, regenerate, request)
-        if data is None and capable:
-            conversation = yield from _follow_up(target, conversation, request, chance)
-        return conversation | {"id": row}
-
+    # Make a job of each, and run them.
+    writer = _Writer(target, written.prompts, regenerate, max_new_tokens, max_length, temperatures, thinking, seed)
+    tokenizer_hash = tokenizer_checksum(target.tokenizer)
+    given: Iterable[tuple[str, Conversation | None]]
+    if data is None:
+        given = ((f"conversation {row}", None) for row in range(count))
+    else:
+        given = Source(data, limit, fields=fields, tokenizer_hash=None if regenerate else tokenizer_hash)
+    jobs = (writer.job(row, *located) for row, located in enumerate(given) if row in todo)
     width = min(server_requests if server else batch_size, len(todo))
-    if engine is None:
-        if not isinstance(target, Target):
-            raise Refusal("writing conversations takes the target's weights or a server: load the one, or give server")
-        if data is None and not capable:  # prompts from openers are short, so a smaller cache will do
-            template = encode_prompt(tokenizer, [{"role": "user", "content": "?"}])
-            max_length = min(max_length, len(template) + longest + max_new_tokens + 8)  # a cut can add tokens
-        engine = Local(target, width, max_length)
-    sources = [None] * count if data is None else (conversation for _, conversation in Source(data, limit))
-    jobs = (job(row, conversation) for row, conversation in enumerate(sources) if row in todo)
+    engine: Engine = client or writer.local_engine(width, invents=data is None)
     say(f"The target writes conversations into {written.path}. If stopped, it carries on from there.")
-    finished = run(jobs, engine, width, target, max_length)
-    for conversation in tqdm(finished, "writing", len(todo), unit="row", smoothing=0, disable=rank > 0):
-        written.append(conversation)
+    finished = run(jobs, engine, width, target, engine.capacity if isinstance(engine, Local) else max_length)
+    progress = tqdm(finished, "writing", len(todo), unit="row", smoothing=0, disable=rank > 0)
+    _store(progress, written, tokenizer_hash, len(own_rows))
 
 
 def write_filler(folder: Path, length: int) -> str:
     """Two conversations whose answers fill rows of this length, for a trial run. Returns their file."""
     file = Path(folder).expanduser() / ".filler.json"  # hidden, so that it is never read with a folder of data
-    answer = ("1 2 3 4 5 6 7 8 9 0 " * (min(length, 1_500_000) // 10 + 1)).strip()
+    digits = min(length, 1_500_000)  # each is a token or more, and the reader takes 4 million characters a row
+    answer = ("1 2 3 4 5 6 7 8 9 0 " * (digits // 10 + 1)).strip()
     with refusing(FULL_DISK):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps([{"prompt": f"Count {how}.", "completion": answer} for how in ("up", "on")]))
     return str(file)
 
 
-def _survey(source: Source, target: TargetInfo, regenerate: bool) -> tuple[set[int], str]:
-    """The rows whose first prompt the target can take, and a hash of the data."""
-    rows, digest = set(), hashlib.sha256()
-    has_spare_tokens = len(target.tokenizer) > target.config.vocab_size  # else there is no need to tokenise
-    for row, (place, conversation) in enumerate(source):
-        digest.update(json.dumps(conversation, sort_keys=True, default=str).encode())
-        request = next(_answer({"messages": []} | conversation, regenerate, Request("", 1, 0.0, 0)), None)
+@dataclass
+class _RefusedRow:
+    row: int
+    location: str
+    cause: RowRefusal
+
+
+def _store(finished: Iterable[Conversation | _RefusedRow], written: Folder, tokenizer_hash: str, rows: int) -> None:
+    """Append conversations as they finish. A server may refuse a tenth of the rows: more, and it is at fault itself."""
+    skipped = Skipped()
+    refused = set()
+    for result in finished:
+        if not isinstance(result, _RefusedRow):
+            written.append(seal(result, tokenizer_hash))
+            continue
+        refused.add(result.row)
+        skipped.add(result.location, result.cause)
+        if skipped.count > max(1, rows / 10) or (skipped.count == rows and written.world_size == 1):
+            raise Refusal(
+                f"the server refuses over a tenth of the rows: {skipped}; "
+                "check server_model, and that the server's context is as long as row_length"
+            )
+    if refused:
+        file = written.record_refused(refused)
+        say(f"rows were skipped, of {rows:,}: {skipped}. To ask for them again, delete {file}")
+
+
+@dataclass
+class _Writer:
+    """Makes the job for each row. All that is random in a row depends on the seed and the row's number alone."""
+
+    target: TargetInfo
+    seen_prompts: set[str]
+    regenerate: bool
+    max_new_tokens: int
+    max_length: int
+    temperatures: list[float]
+    thinking: float
+    seed: int
+
+    def job(self, row: int, location: str, given: Conversation | None) -> Job:
+        """Returns the row to store, or a _RefusedRow. With no conversation given, one is invented."""
+        rng = random.Random(f"{self.seed} {row}")
+        thinks = rng.random() < self.thinking
+        temperature = self.temperatures[row % len(self.temperatures)]
+        request = Request("", self.max_new_tokens, temperature, rng.getrandbits(31), is_learnt=True)
         try:
-            if request and has_spare_tokens:
-                encode_request(target, request, target.max_length)
-            elif request and isinstance(request.prompt, dict):
-                render(target.tokenizer, request.prompt)
-            rows.add(row)
-        except Refusal as error:
-            source.skip(place, error)
-    if not source.first_release:
-        source.tell()
-    return rows, digest.hexdigest()[:16]
+            if given is None:
+                conversation = yield from self._invented(thinks, request, rng)
+            elif "messages" in given and (self.regenerate or _ends_on_a_prompt(given["messages"])):
+                conversation = yield from _answer({"thinking": thinks} | given, self.regenerate, request)
+            else:
+                conversation = given
+        except RowRefusal as cause:
+            return _RefusedRow(row, location, cause)
+        return conversation | {"id": row}
+
+    def local_engine(self, rows: int, invents: bool) -> Local:
+        if not isinstance(self.target, Target):
+            raise Refusal("writing conversations takes the target's weights or a server: load the one, or give server")
+        capacity = self.max_length
+        if invents and not is_capable(self.target):  # prompts from openers are short, so a smaller cache will do
+            template_tokens = len(encode_prompt(self.target.tokenizer, [ANY_PROMPT]))
+            spare = 8  # a prompt that is cut and encoded again can gain tokens
+            capacity = min(capacity, template_tokens + self._longest_prompt() + self.max_new_tokens + spare)
+        return Local(self.target, rows, capacity)
+
+    def _longest_prompt(self) -> int:
+        """In tokens, of an invented one."""
+        if is_capable(self.target):
+            return self.max_length * 3 // 4
+        return min(MAX_PROMPT_TOKENS, self.max_length // 3)
+
+    def _invented(self, thinks: bool, request: Request, rng: random.Random) -> Job:
+        capable = is_capable(self.target)
+        make_up = improvise if capable else invent
+        conversation = yield from make_up(self.target.tokenizer, rng, self.seen_prompts, self._longest_prompt())
+        if not self.target.tokenizer.chat_template:
+            return (yield from _continue_text(conversation["messages"][0]["content"], request))
+        conversation = yield from _answer({"thinking": thinks} | conversation, False, request)
+        if capable:
+            conversation = yield from _follow_up(self.target, conversation, request, rng)
+        return conversation
 
 
-def _is_open(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1]["role"] in ("user", "tool")
+def _continue_text(start: str, request: Request) -> Job:
+    """A base model's row: plain text."""
+    conversation: Conversation = {"text": start, "category": "text"}
+    reply = yield replace(request, prompt=start)
+    if reply is not None:
+        conversation["text"] += _note_reply(conversation, 0, reply)["content"]
+    return conversation
 
 
 def _answer(conversation: Conversation, regenerate: bool, request: Request) -> Job:
     """Answer the prompts after the last answer, and with regenerate replace the answers before them as well.
 
-    No tool is run. So a call that has results stays as it is, and a new call ends the conversation.
+    No tool is run. So a call that has results stays as it is, and a new call ends the conversation. An answer that
+    is not to be learnt stays too. A given answer keeps its place in messages, as new ones go in only after the last.
     """
-    given, cut_short = conversation["messages"], []
-    conversation = dict(conversation)
-    given_cut_short = conversation.pop("cut_short", [])
+    given = conversation["messages"]
     roles = [message["role"] for message in given] + ["end"]
-    last_answer = max((turn for turn, role in enumerate(roles) if role == "assistant"), default=-1)
+    last_answer = max((index for index, role in enumerate(roles) if role == "assistant"), default=-1)
     messages: list[Message] = []
-    for turn, message in enumerate(given):
-        if regenerate and roles[turn] == "assistant" and roles[turn + 1] != "tool" and _is_open(messages):
-            wanted = True
-        else:
-            cut_short += [len(messages)] if turn in given_cut_short else []
+    answered = {key: value for key, value in conversation.items() if key != "cut_short"} | {"messages": messages}
+
+    for index, message in enumerate(given):
+        is_answer = roles[index] == "assistant"
+        stays = roles[index + 1] == "tool" or index in conversation.get("not_learnt", [])
+        is_replaced = regenerate and is_answer and not stays and _ends_on_a_prompt(messages)
+        if not is_replaced:
+            if index in conversation.get("cut_short", []):
+                answered["cut_short"] = [*answered.get("cut_short", []), len(messages)]
             messages.append(message)
-            more_results = roles[turn] == roles[turn + 1] == "tool"
-            wanted = turn > last_answer and _is_open(messages) and not more_results
-        if wanted:
-            reply = yield replace(request, prompt=conversation | {"messages": messages}, seed=request.seed ^ turn)
-            if reply is None:
-                break
-            cut_short += [len(messages)] if reply.pop("cut_short", False) else []
-            messages.append(reply)
-            if reply.get("tool_calls") or (conversation.get("tools") and _RAW_TOOL_CALL.search(reply["content"])):
-                break
-    return conversation | {"messages": messages} | ({"cut_short": cut_short} if cut_short else {})
+            more_results_follow = roles[index] == roles[index + 1] == "tool"
+            if index <= last_answer or more_results_follow or not _ends_on_a_prompt(messages):
+                continue
+
+        reply = yield replace(request, prompt=answered, seed=request.seed ^ index)
+        if reply is None:
+            break
+        messages.append(_note_reply(answered, len(messages), reply))
+        if _makes_a_call(reply, has_tools=bool(conversation.get("tools"))):
+            break
+    return answered
 
 
-def _follow_up(target: TargetInfo, conversation: Conversation, request: Request, chance: random.Random) -> Job:
+def _note_reply(conversation: Conversation, index: int, reply: Message) -> Message:
+    """Move what is no part of a message from the reply to its conversation, under its place there."""
+    message = dict(reply)
+    if message.pop("cut_short", False):
+        conversation["cut_short"] = [*conversation.get("cut_short", []), index]
+    if "answer_ids" in message:
+        tokens = {"index": index, "prompt": message.pop("prompt_ids"), "answer": message.pop("answer_ids")}
+        conversation[KEPT_TOKENS] = [*conversation.get(KEPT_TOKENS, []), tokens]
+    return message
+
+
+def _follow_up(target: TargetInfo, conversation: Conversation, request: Request, rng: random.Random) -> Job:
     """The target plays the user again after an answer that came to its end, for as long as there is room."""
-    while chance.random() < FOLLOW_UP and not ("cut_short" in conversation or _is_open(conversation["messages"])):
+    while rng.random() < FOLLOW_UP:
         messages = conversation["messages"]
-        prompt, ended = yield from user_turn(target.tokenizer, messages, "", MAX_PROMPT_TOKENS, chance)
+        if "cut_short" in conversation or _ends_on_a_prompt(messages):
+            break
+        prompt, ended = yield from user_turn(target.tokenizer, messages, "", MAX_PROMPT_TOKENS, rng)
+        if not ended:
+            break
         asked = conversation | {"messages": [*messages, {"role": "user", "content": prompt}]}
-        if not ended or _is_open((answered := (yield from _answer(asked, False, request)))["messages"]):
+        answered = yield from _answer(asked, False, request)
+        if _ends_on_a_prompt(answered["messages"]):
             break
         conversation = answered
     return conversation
+
+
+def _ends_on_a_prompt(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] in ("user", "tool")
+
+
+def _makes_a_call(reply: Message, has_tools: bool) -> bool:
+    text = reply["content"] or reply.get("reasoning_content", "")  # gpt-oss's call can be left inside its thought
+    return bool(reply.get("tool_calls") or (has_tools and _RAW_TOOL_CALL.search(text)))
+
+
+def _survey(source: Source, target: TargetInfo, regenerate: bool) -> tuple[set[int], str]:
+    """The numbers of the rows whose first prompt the target can take, and a hash of the data."""
+    rows = set()
+    has_spare_tokens = len(target.tokenizer) > target.config.vocab_size  # else there is no need to tokenise
+
+    def checked() -> Iterator[Conversation]:
+        for row, (location, conversation) in enumerate(source):
+            job = _answer({"messages": []} | conversation, regenerate, Request("", 1, 0.0, 0))
+            first_request = next(job, None)
+            try:
+                if first_request and has_spare_tokens:
+                    encode_request(target, first_request, target.max_length)
+                elif first_request and isinstance(first_request.prompt, dict):
+                    render(target.tokenizer, first_request.prompt)
+                rows.add(row)
+            except Refusal as error:
+                source.skipped.add(location, error)
+            yield conversation
+
+    data_hash = _data_hash(checked())
+    source.report()
+    return rows, data_hash
+
+
+def _earlier_data_hashes(data: str, limit: int | None) -> Iterator[str]:
+    """What earlier releases, which read less of a row, recorded of this data."""
+    yield _data_hash(without_flags(conversation) for _, conversation in Source(data, limit))
+    yield _data_hash(conversation for _, conversation in Source(data, limit, first_release=True))
+
+
+def _data_hash(conversations: Iterable[Conversation]) -> str:
+    digest = hashlib.sha256()
+    for conversation in conversations:
+        digest.update(json.dumps(conversation, sort_keys=True, default=str).encode())
+    return digest.hexdigest()[:16]

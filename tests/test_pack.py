@@ -200,6 +200,7 @@ def test_the_first_releases_tokens_resume_though_more_is_read_today(tmp_path, to
     fingerprint = corpus_of(tmp_path, tokenizer, chats).fingerprint
     recorded = json.dumps([pack._describe(tokenizer), [0], 128]) + "".join(json.dumps({"messages": m}) for m in chats)
     meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(recorded.encode()).hexdigest()}
+    del meta["rendering"]
     (folder / "meta.json").write_text(json.dumps(meta))
 
     def prepare(chats, resumes):

@@ -239,7 +239,7 @@ def test_a_limit_streams_the_first_rows_of_a_hub_set(monkeypatch, capsys):
         raise ConnectionError("read too far")
 
     monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)
-    assert list(read.Source("hf:me/chats", 3).aloud()) == [CHAT] * 3
+    assert list(read.Source("hf:me/chats", 3).conversations()) == [CHAT] * 3
     assert "only its first 3 rows" in capsys.readouterr().err
     with pytest.raises(Refusal, match="read too far"):
         list(read.Source("hf:me/chats", 4))

@@ -110,8 +110,8 @@ def write(local, tmp_path):
 
 def test_requests_are_concurrent_and_a_failed_run_carries_on(local, write):
     rows = [{"prompt": letter} for letter in "abcdef"]
-    local.script = [completion(content="early")] * 3 + [(400, "")]
-    with pytest.raises(ValueError, match="status 400"):
+    local.script = [completion(content="early")] * 3 + [(404, "")]
+    with pytest.raises(ValueError, match="status 404"):
         write(rows, server_requests=1)
 
     together = threading.Barrier(3, timeout=10)
@@ -151,7 +151,7 @@ def test_hundreds_of_requests_are_in_flight(local, write):
     assert len({answer["content"] for _, answer in write([{"prompt": str(n)} for n in range(200)])}) == 200
 
 
-def test_the_real_target_accepts_what_a_server_wrote_for_its_card(local, write, tmp_path):
+def test_the_real_target_accepts_what_a_server_wrote_for_its_info(local, write, tmp_path):
     rows = [{"prompt": "a", "chat_template_kwargs": {"effort": "low"}}, {"prompt": "b"}]
     local.script = [completion("length", content="A"), completion(content="B")]
     written = write(rows, server_model="served", server_requests=1)
@@ -177,7 +177,7 @@ def test_a_capable_target_plays_the_user_too(local, write, tmp_path):
     def answer(body):
         words = f" {random.Random(body['seed']).random()} words"
         if "prompt" in body:
-            assert body["prompt"].rpartition("<|im_start|>")[2].startswith("user\n")
+            assert info.tokenizer.decode(body["prompt"]).rpartition("<|im_start|>")[2].startswith("user\n")
             return 200, json.dumps({"choices": [{"text": f"{words}?<|im_end|>\nand it runs on"}]})
         return completion(content=f"{words}." * (body["max_tokens"] // 32))
 

@@ -108,7 +108,7 @@ def test_a_gibberish_target_invents_and_a_larger_count_extends(target, tmp_path)
 
 def test_a_base_model_writes_text(target, tmp_path):
     target.tokenizer.chat_template = None
-    keys = ["category", "cut_short", "id", "text"]
+    keys = ["category", "cut_short", "id", "kept_tokens", "text"]
     assert [sorted(row) for row in write(target, tmp_path / "written", count=2)] == [keys] * 2
 
 
@@ -133,7 +133,7 @@ def test_prompts_are_shared_across_ranks_and_restarts(tmp_path):
     first.append({"id": 0, "messages": [user("a")]})
     second.append({"id": 1, "messages": [user("b")]})
     restarted = Folder(tmp_path, first.settings, 0, 1)
-    restarted.open(lambda: None)
+    restarted.open(list)
     assert second.prompts == restarted.prompts == {"a", "b"}
 
 

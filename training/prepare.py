@@ -1,4 +1,4 @@
-"""From train.py's settings to a corpus: have the target write what is missing, and tokenise it."""
+"""From train.py's settings to a corpus: fetch the rows, have the target write what is missing, and tokenise it all."""
 
 import json
 from contextlib import suppress
@@ -10,72 +10,141 @@ from typing import Any
 from common.devices import release_memory
 from common.messages import NotFound, Refusal
 from data import read_conversations
+from data.files import hub_copy
+from data.kept import seal, tokenizer_checksum
+from data.layouts import Conversation
 from data.pack import Corpus, show_masks, tokenize
+from data.read import Source
 from data.write import needs_answers, write_conversations
 from target.info import TargetInfo
 from training.ranks import Ranks
 from training.state import Progress
 
-
-def eval_conversations(settings: Any) -> list[dict[str, Any]]:
-    """The first eval_prompts conversations of eval_data."""
-    return list(islice(read_conversations(settings.eval_data), settings.eval_prompts))
+PREVIEWED = 8  # conversations that show_mask reads or writes
 
 
 def must_write(settings: Any) -> bool:
-    return settings.data is None or needs_answers(settings.data, settings.data_limit) or settings.regenerate
+    """Whether the target has answers to write. Reads all the data, so that bad data is refused here."""
+    if settings.show_mask and _is_on_hub(settings.data):  # a preview keeps nothing in out_dir, and reads its own rows
+        return False
+    data = _on_disk(settings.data, settings.data_limit, Path(settings.out_dir)) if settings.data is not None else None
+    return _must_write(data, settings)
+
+
+def eval_conversations(settings: Any) -> list[Conversation]:
+    """The first eval_prompts conversations of eval_data, which may have the fields of data or a layout of its own."""
+    path = settings.eval_data
+    if not settings.show_mask:
+        path = _on_disk(path, 2 * max(settings.eval_prompts, 1), Path(settings.out_dir))  # some rows may be skipped
+    if settings.fields:
+        prompt_field = settings.fields.partition(",")[0]
+        with suppress(Refusal):
+            return list(islice(read_conversations(path, prompt_field), settings.eval_prompts))
+    return list(islice(read_conversations(path), settings.eval_prompts))
 
 
 def prepare_data(target: TargetInfo, settings: Any, ranks: Ranks, out: Path, resumed: Progress | None = None) -> Corpus:
     """Have the target write what is missing, and tokenise it all. A run that resumes must get the rows that it had."""
-    source, limit = settings.data, settings.data_limit
-    if resumed and source == resumed.settings["data"] and not _is_there(source):  # the run has moved, or wrote it
-        with suppress(Refusal):
-            if (corpus := Corpus(out / "tokens")).fingerprint == resumed.data:
-                return corpus
-    if must_write(settings):
-        source, limit = str(out / "conversations"), None
-        names = "data regenerate max_new_tokens temperature thinking seed server server_model server_requests"
-        write_conversations(
-            target,
-            Path(source),
-            count=settings.conversations,
-            max_length=settings.row_length,
-            batch_size=settings.write_batch_size,
-            limit=settings.data_limit,
-            rank=ranks.rank,
-            world_size=ranks.size,
-            **{name: getattr(settings, name) for name in names.split()},
-        )
-        release_memory()
-    return tokenized(target, settings, ranks, source, out, limit=limit, resumes=resumed and resumed.data)
+    stored = _corpus_of(resumed, out) if resumed else None
+    if resumed and stored and settings.data == resumed.settings["data"] and not _is_on_disk(settings.data):
+        return stored
 
+    checksum = resumed.data if resumed else None
+    data = _on_disk(settings.data, settings.data_limit, out) if settings.data is not None else None
+    if data is not None and not _must_write(data, settings):
+        options = dict(limit=settings.data_limit, fields=settings.fields, resumes=checksum)
+        return tokenized(target, settings, ranks, data, out, **options)
 
-def _is_there(data: str | None) -> bool:
-    try:
-        return data is not None and bool(read_conversations(data))
-    except NotFound:
-        return False
+    # An earlier release may have skipped rows that would be written today. Its run goes on without them.
+    folder = out / "conversations"
+    keeps_old_tokens = stored is not None and stored.is_from_earlier_release and folder.exists()
+    write_conversations(
+        target,
+        folder,
+        data=data,
+        limit=settings.data_limit,
+        fields=settings.fields,
+        count=settings.conversations,
+        regenerate=settings.regenerate,
+        max_new_tokens=settings.max_new_tokens,
+        max_length=settings.row_length,
+        temperature=settings.temperature,
+        thinking=settings.thinking,
+        batch_size=settings.write_batch_size,
+        seed=settings.seed,
+        server=settings.server,
+        server_model=settings.server_model,
+        server_requests=settings.server_requests,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        check_only=keeps_old_tokens,
+    )
+    if stored and keeps_old_tokens:
+        return stored
+    release_memory()
+    return tokenized(target, settings, ranks, str(folder), out, resumes=checksum)
 
 
 def tokenized(target: TargetInfo, settings: Any, ranks: Ranks, source: str, out: Path, **options: Any) -> Corpus:
-    length, size = min(settings.row_length, target.max_length), target.config.vocab_size
+    """Rank 0 tokenises the source into out/tokens, and all ranks open that. The options are those of `tokenize`."""
+    folder = out / "tokens"
+    row_length = min(settings.row_length, target.max_length)
+    vocab_size = target.config.vocab_size
     ranks.wait()
     if ranks.rank == 0:
-        tokenize(source, target.tokenizer, target.stop_ids, out / "tokens", length, vocab_size=size, **options)
+        tokenize(source, target.tokenizer, target.stop_ids, folder, row_length, vocab_size=vocab_size, **options)
     ranks.wait()
-    return Corpus(out / "tokens")
+    return Corpus(folder)
 
 
 def preview(target: TargetInfo, settings: Any, ranks: Ranks) -> None:
-    """The loss masks of the first few conversations."""
+    """Print the loss masks of the first few conversations."""
     if ranks.size > 1:
         raise Refusal("show_mask takes one process: run it with python, not torchrun")
     with TemporaryDirectory() as scratch:
-        few = settings.data and Path(scratch, "few.json")
-        if few:
-            few.write_text(json.dumps(list(islice(read_conversations(settings.data), 8)), default=str))
-        corpus = prepare_data(
-            target, settings.but(data=few and str(few), conversations=8, data_limit=None), ranks, Path(scratch)
-        )
-        show_masks(corpus, target.tokenizer)
+        few = settings.but(conversations=PREVIEWED, data_limit=None, fields=None)
+        if settings.data:
+            tokenizer_hash = tokenizer_checksum(target.tokenizer)
+            data = _on_disk(settings.data, 2 * PREVIEWED, Path(scratch))
+            conversations = Source(data, fields=settings.fields, tokenizer_hash=tokenizer_hash).conversations()
+            rows = [seal(conversation, tokenizer_hash) for conversation in islice(conversations, PREVIEWED)]
+            few.data = str(Path(scratch, "few.json"))
+            Path(few.data).write_text(json.dumps(rows, default=str))
+        show_masks(prepare_data(target, few, ranks, Path(scratch)), target.tokenizer)
+
+
+def _must_write(data: str | None, settings: Any) -> bool:
+    return data is None or needs_answers(data, settings.data_limit, settings.fields) or settings.regenerate
+
+
+def _corpus_of(resumed: Progress, out: Path) -> Corpus | None:
+    """The one that the run has been training on, if it is there and whole."""
+    with suppress(Refusal):
+        corpus = Corpus(out / "tokens")
+        if corpus.fingerprint == resumed.data:
+            return corpus
+    return None
+
+
+def _on_disk(data: str, limit: int | None, out: Path) -> str:
+    """Rows from the hub are fetched into out/hub, once."""
+    if not _is_on_hub(data):
+        return data
+    if limit is not None and limit < 1:
+        raise Refusal(f"conversations is {limit}: give 1 or more")
+    return str(hub_copy(data, limit, out / "hub"))
+
+
+def _is_on_hub(data: str | None) -> bool:
+    return data is not None and data.startswith("hf:")
+
+
+def _is_on_disk(data: str | None) -> bool:
+    """False for data that the target invented, that is on the hub, or that stayed behind when the run was moved."""
+    if data is None or _is_on_hub(data):
+        return False
+    try:
+        Source(data)
+    except NotFound:
+        return False
+    return True

@@ -1,0 +1,217 @@
+"""For an answer that is given as a message: the text that the target would have written after its prompt.
+
+Mostly that is what the template adds to the prompt when it finishes the turn. But a template is made for history. It
+may leave out the thought, or the text beside a call, or open a finished turn otherwise than a new one. The answer is
+then put together from its parts, each in the template's own form. Nothing of it is dropped in silence.
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from common.messages import Refusal
+from data.layouts import Conversation, Message
+from data.template import ANY_CALL, ANY_PROMPT, MARK, render, style_of, templated_prompt
+
+
+def thinks(tokenizer: Tokenizer, message: Message, thinking: bool | None) -> bool:
+    """Whether this answer was written with thinking on. `thinking` is what its row says, if it does."""
+    if thinking or message.get("reasoning_content") or _has_inline_thought(message["content"], thinking):
+        return True
+    style = style_of(tokenizer)
+    return thinking is None and style.shows_thoughts and message["content"].lstrip().startswith(style.thought_start)
+
+
+def all_text(message: Message) -> str:
+    """The thought, the text and the calls, in no template's form."""
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if message.get("tool_calls") else ""
+    return (message.get("reasoning_content") or "") + message["content"] + calls
+
+
+class Turn:
+    """The place of one answer: `asked` is the conversation before it, and `prompt` is `asked` as text."""
+
+    def __init__(self, tokenizer: Tokenizer, asked: Conversation, prompt: str, stop_tokens: list[str]) -> None:
+        self.tokenizer = tokenizer
+        self.style = style_of(tokenizer)
+        self.asked = asked
+        self.prompt = prompt
+        self.in_thought = self.style.opens_thought(prompt)
+        self.stop_pattern = re.compile("|".join(re.escape(token) for token in stop_tokens if token) or "(?!)")
+        if templated_prompt(tokenizer, asked):  # no answer can be rendered after such a prompt, so another stands in
+            self.asked = asked | {"messages": [ANY_PROMPT], "thinking": asked["thinking"] or self.in_thought}
+            self.prompt = render(tokenizer, self.asked)
+
+    def write(self, message: Message, thinking: bool | None, cut_short: bool) -> tuple[str, str | None]:
+        """The answer's text, and the stop token that follows it, if there is one."""
+        content = message["content"]
+        stops = list(self.stop_pattern.finditer(content))
+        is_text_alone = all_text(message) == content
+        if is_text_alone and len(stops) == 1 and content.rstrip().endswith(stops[0].group()):
+            # A log that has the stop token has the target's very text.
+            text = content[: stops[0].start()]
+            return text.removeprefix(self.style.thought_start) if self.in_thought else text, stops[0].group()
+        if not self.stop_pattern.fullmatch(self.style.text_end):  # the template will put this tag there again
+            content = content.removesuffix(self.style.text_end)
+            message = message | {"content": content}
+
+        if cut_short and not message.get("tool_calls"):
+            last = "content" if content else "reasoning_content"
+            text, _ = self._whole(message | {last: message[last] + MARK}, thinking)
+            return text.rpartition(MARK)[0], None
+
+        text, stop = self._whole(message, thinking)
+        if stop is None and self.tokenizer.chat_template:
+            gap, stop = self._stop_in_next_turn(message)
+            text += gap
+        return text, stop
+
+    def _whole(self, message: Message, thinking: bool | None) -> tuple[str, str | None]:
+        """All of the message as text, and the stop token that the template puts after it."""
+        content = message["content"]
+        is_in_a_thought = self.in_thought or content.startswith("<think>")
+        if not message.get("reasoning_content") and _has_inline_thought(content, is_in_a_thought or thinking):
+            if "</think>" in self.style.thought_end:
+                return self._split_at_stop(self._with_inline_thought(message), message)
+            thought, _, text = content.partition("</think>")  # another model's, for a target that thinks otherwise
+            message = message | {"reasoning_content": thought.replace("<think>", "").strip(), "content": text.lstrip()}
+        elif self.style.is_in_own_form(content) and not message.get("reasoning_content"):
+            if self.in_thought:
+                message = message | {"content": content.removeprefix(self.style.thought_start)}
+            return self._split_at_stop(self._as_it_stands(message), message)
+        elif "</think>" in content:  # only quoted: keep the template from splitting the content there
+            message = {"reasoning_content": ""} | message
+
+        with suppress(Refusal):
+            return self._split_at_stop(self._added_to_prompt(message), message)
+        return self._split_at_stop(self._from_parts(message), message)
+
+    def _split_at_stop(self, answer: str, message: Message) -> tuple[str, str | None]:
+        """At the first stop token that the message does not quote. Refuses an answer that lacks part of the message."""
+        stop = None
+        stops = list(self.stop_pattern.finditer(answer))
+        quoted = len(self.stop_pattern.findall(all_text(message)))
+        if len(stops) > quoted:
+            answer, stop = answer[: stops[quoted].start()], stops[quoted].group()
+        if not _is_complete(answer, message):
+            raise Refusal("the target's chat template has no place for this answer's tool calls")
+        return answer, stop
+
+    def _added_to_prompt(self, message: Message) -> str:
+        """What the template adds to the prompt. Nothing, if it opens a finished turn otherwise than a new one."""
+        finished = render(self.tokenizer, self.asked, message)
+        return finished.removeprefix(self.prompt) if finished.startswith(self.prompt) else ""
+
+    def _from_parts(self, message: Message) -> str:
+        """The thought, and then the text and the calls."""
+        thought = message.get("reasoning_content") or ""
+        text = message["content"]
+        calls = message.get("tool_calls")
+        rest = self._text_and_calls(text, calls)
+        if not _is_complete(rest, {"content": text, "tool_calls": calls or []}):
+            rest = self._text_and_calls("", calls)
+            if calls and self.style.text_start.strip():  # the call has a header of its own, which no bare text may precede
+                thought = f"{thought}\n\n{text}".strip()
+            else:
+                rest = text + rest
+
+        is_unfinished_thought = self.in_thought and not thought and text.endswith(MARK)
+        if is_unfinished_thought or not (thought or self.in_thought):
+            return rest
+        return self._thought_start() + thought + self.style.thought_end + rest
+
+    def _with_inline_thought(self, message: Message) -> str:
+        """Content with <think> tags stays as it is, but for the first tag, which the prompt may have or lack."""
+        content = message["content"]
+        has_first_tag = content.lstrip().startswith("<think>")
+        is_doubled = self.in_thought and has_first_tag
+        if is_doubled or (self.style.shows_thoughts and not self.in_thought):
+            start = self._thought_start()
+            has_newline = (self.prompt + start).endswith("\n")
+            content = start + re.sub(r"^\s*<think>\n?" if has_newline else r"^\s*<think>", "", content)
+        ending = self._text_and_calls("", message.get("tool_calls"))
+        return content + (ending.removeprefix("\n") if content.endswith("\n") else ending)
+
+    def _as_it_stands(self, message: Message) -> str:
+        """Content that has the template's markers already needs only its calls and the turn's end."""
+        content = message["content"]
+        calls = message.get("tool_calls")
+        if not calls and " to=functions." in content:  # gpt-oss ends a call on another stop token than a text
+            ending = self._text_and_calls("", [ANY_CALL])
+            return content + "".join(self.stop_pattern.findall(ending)[:1])
+        return content + self._text_and_calls("", calls)
+
+    def _thought_start(self) -> str:
+        """As much of the style's thought_start as the prompt has not written."""
+        start = self.style.thought_start
+        if not self.in_thought:
+            return start
+        if self.style.shows_thoughts and self.prompt.endswith(start.rstrip()):
+            return start.removeprefix(start.rstrip())
+        return ""
+
+    def _text_and_calls(self, text: str, calls: list[dict] | None) -> str:
+        """What the template writes for these and for the turn's end, without the turn's opening or an empty thought."""
+        marked = render(self.tokenizer, self.asked, {"role": "assistant", "content": MARK})
+        opening, _, ending = marked.rpartition(MARK)
+        if not calls:
+            return (self.style.text_start if text else "") + text + ending
+
+        opening = opening.removesuffix(self.style.text_start)
+        message = {"role": "assistant", "content": text, "tool_calls": calls}
+        finished = render(self.tokenizer, self.asked, message)
+        written = _after_opening(finished, opening)
+        if not text and not _is_complete(written, message):  # DeepSeek-R1's shows calls only if content is None
+            with suppress(Refusal):
+                written = _after_opening(render(self.tokenizer, self.asked, message | {"content": None}), opening)
+        return written
+
+    def _stop_in_next_turn(self, message: Message) -> tuple[str, str | None]:
+        """GLM ends an answer by opening the user's turn or the tool's. Returns the text up to that token, and it."""
+        answer: Message = {"role": "assistant", "content": MARK}
+        reply = {"role": "user", "content": MARK}
+        if message.get("tool_calls") or "</tool_call>" in message["content"]:
+            answer["tool_calls"] = [ANY_CALL]
+            reply |= {"role": "tool", "tool_call_id": ANY_CALL["id"]}
+        with suppress(Refusal):
+            ending = render(self.tokenizer, {"messages": [ANY_PROMPT]}, answer).rpartition(MARK)[2]
+            followed = render(self.tokenizer, {"messages": [ANY_PROMPT, answer, reply]})
+            between = followed.partition(MARK)[2].partition(MARK)[0].removeprefix(ending)
+            if stop := self.stop_pattern.search(between):
+                return between[: stop.start()], stop.group()
+        return "", None
+
+
+def _after_opening(finished: str, opening: str) -> str:
+    """`finished` from where it parts from `opening`. If they part inside a tag, from the start of that tag."""
+    shared = os.path.commonprefix([opening, finished])
+    if shared != opening and (half_a_tag := re.search(r"<[^<>\s]*$", shared[-64:])):
+        shared = shared.removesuffix(half_a_tag.group())
+    return finished.removeprefix(shared)
+
+
+def _has_inline_thought(content: str, thinking: bool | None) -> bool:
+    """A server with no reasoning parser leaves the thought in the text, without <think> if the prompt had that."""
+    thought, closed, _ = content.partition("</think>")
+    if not closed:
+        return False
+    if thinking is not None:
+        return thinking
+    if "<think>" in thought:
+        return thought.lstrip().startswith("<think>")
+    return thought.endswith("\n")
+
+
+def _is_complete(answer: str, message: Message) -> bool:
+    """Whether each part of the message has a place of its own in the answer, give or take spaces and <think> tags."""
+    parts = [message.get("reasoning_content") or "", *re.split("</?think>", message["content"])]
+    parts += [call["function"]["name"] for call in message.get("tool_calls") or []]
+    rest = answer
+    for part in parts:
+        if part.strip() not in rest:
+            return False
+        rest = rest.replace(part.strip(), "", 1)
+    return bool(answer)
