@@ -113,7 +113,9 @@ class Turn:
         rest = self._text_and_calls(text, calls)
         if not _is_complete(rest, {"content": text, "tool_calls": calls or []}):
             rest = self._text_and_calls("", calls)
-            if calls and self.style.text_start.strip():  # the call has a header of its own, which no bare text may precede
+            if (
+                calls and self.style.text_start.strip()
+            ):  # the call has a header of its own, which no bare text may precede
                 thought = f"{thought}\n\n{text}".strip()
             else:
                 rest = text + rest
@@ -163,11 +165,7 @@ class Turn:
         opening = opening.removesuffix(self.style.text_start)
         message = {"role": "assistant", "content": text, "tool_calls": calls}
         finished = render(self.tokenizer, self.asked, message)
-        written = _after_opening(finished, opening)
-        if not text and not _is_complete(written, message):  # DeepSeek-R1's shows calls only if content is None
-            with suppress(Refusal):
-                written = _after_opening(render(self.tokenizer, self.asked, message | {"content": None}), opening)
-        return written
+        return _after_opening(finished, opening)
 
     def _stop_in_next_turn(self, message: Message) -> tuple[str, str | None]:
         """GLM ends an answer by opening the user's turn or the tool's. Returns the text up to that token, and it."""
@@ -182,6 +180,8 @@ class Turn:
             between = followed.partition(MARK)[2].partition(MARK)[0].removeprefix(ending)
             if stop := self.stop_pattern.search(between):
                 return between[: stop.start()], stop.group()
+        if "tool_calls" in answer and self.stop_pattern.fullmatch(self.style.text_end):
+            return "", self.style.text_end  # DeepSeek-R1's template forgets to end a turn that has one call
         return "", None
 
 

@@ -72,13 +72,14 @@ def parse_answer(
 ) -> Message:
     """What the target wrote after this prompt, as a message that its template accepts in the next prompt's history."""
     text_ids = answer_ids[:-1] if answer_ids and answer_ids[-1] in stop_ids else answer_ids
-    readings = []
+    style = style_of(tokenizer)
+    readings = []  # best first
     if getattr(tokenizer, "response_template", None):
         with suppress(Exception):  # the parser has no one class of error for an answer that is cut or malformed
             parsed = tokenizer.parse_response(answer_ids, prefix=prompt_ids, tools=tools)
-            readings.append(to_message({"role": "assistant"} | parsed))
+            readings.append(split_thought(style, to_message({"role": "assistant"} | parsed)))
     raw = {"role": "assistant", "content": decode(tokenizer, text_ids)}
-    readings.append(split_thought(style_of(tokenizer), raw, decode(tokenizer, prompt_ids[-16:])))
+    readings.append(split_thought(style, raw, decode(tokenizer, prompt_ids[-16:])))
 
     for message in readings:
         with suppress(Refusal):

@@ -5,6 +5,7 @@ A template is shown a few made-up messages with marks for texts, and its `Style`
 """
 
 import functools
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -21,7 +22,11 @@ _THOUGHT_MARK = "\1"
 _PROMPT_MARK = "\2"
 _MARKED_PROMPT = {"role": "user", "content": _PROMPT_MARK}
 ANY_PROMPT = {"role": "user", "content": "?"}
-ANY_CALL: dict[str, Any] = {"id": "123456789", "type": "function", "function": {"name": "any", "arguments": {"key": "value"}}}
+ANY_CALL: dict[str, Any] = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "any_tool", "arguments": {"key": "value"}},
+}
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")  # such as <|channel|> or [THINK]
 
 
@@ -36,6 +41,7 @@ class Style:
 
     wants_parts: bool = False  # content as a list of parts, as the templates of some vision models do
     wants_json_arguments: bool = False  # a call's arguments as JSON text, as DeepSeek's do
+    wants_null_content: bool = False  # None and not "" beside a call, as DeepSeek-R1's does
     shows_thoughts: bool = False
     thought_start: str = "<think>\n"
     thought_end: str = "\n</think>\n\n"
@@ -169,6 +175,8 @@ def _as_wanted(style: Style, message: Message) -> Message:
         message = message | {"reasoning": thought, "thinking": thought}
     if style.wants_json_arguments:
         message = with_json_arguments(message)
+    if style.wants_null_content and message.get("tool_calls") and not message["content"]:
+        message = message | {"content": None}
     if style.wants_parts:
         message = message | {"content": [{"type": "text", "text": message["content"] or ""}]}
     return message
@@ -207,12 +215,12 @@ def _read_wants(tokenizer: Tokenizer, style: Style) -> Style:
     if MARK not in _print(tokenizer, style, text) and MARK in _print(tokenizer, with_parts, text):
         style = with_parts
 
-    with_json = replace(style, wants_json_arguments=True)
-    call = {"tool_calls": [ANY_CALL]}
-    printed = _print(tokenizer, style, call)
-    has_a_python_dict = str(ANY_CALL["function"]["arguments"]) in printed
-    if (not printed or has_a_python_dict) and _print(tokenizer, with_json, call):
-        style = with_json
+    python_dict = str(ANY_CALL["function"]["arguments"])  # what a template that expects text prints of an object
+    for wants_null, wants_json in itertools.product((False, True), repeat=2):
+        candidate = replace(style, wants_null_content=wants_null, wants_json_arguments=wants_json)
+        printed = _print(tokenizer, candidate, {"tool_calls": [ANY_CALL]})
+        if ANY_CALL["function"]["name"] in printed and python_dict not in printed:
+            return candidate
     return style
 
 
@@ -232,6 +240,8 @@ def _read_thought_markers(tokenizer: Tokenizer, style: Style) -> Style:
         if with_thought.startswith(prompt) and _THOUGHT_MARK in with_thought:
             break
     else:
+        if "<channel|>" in str(tokenizer.chat_template):  # early templates of Gemma 4 remove thoughts, and show none
+            return replace(style, shows_thoughts=True, thought_start="<|channel>thought\n", thought_end="\n<channel|>")
         return style
     start, _, after_thought = with_thought.removeprefix(prompt).partition(_THOUGHT_MARK)
 

@@ -78,19 +78,21 @@ def family(request, shared_tokenizer):
 
 
 def by_transformers(tokenizer, messages, tools, thinking, finished=False):
-    """The text, with the messages in the first spelling that shows the user's words. None if there is none."""
+    """The text, with the messages in the first spelling that shows their words. None if there is none."""
     plain = [m | dict.fromkeys(("reasoning", "thinking"), m["reasoning_content"]) if "reasoning_content" in m else m
              for m in messages]  # fmt: skip
     call = CALL | {"function": {"name": "tides", "arguments": json.dumps(CALL["function"]["arguments"])}}
     as_json = [m | {"tool_calls": [call]} if "tool_calls" in m else m for m in plain]
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in plain]
     options = dict(tools=tools, tokenize=False, enable_thinking=thinking, thinking=thinking)
-    for spelling in (plain, as_json, as_parts):
+    with_nulls = [[m | {"content": m["content"] or None} for m in spelling] for spelling in (plain, as_json)]
+    texts = []
+    for spelling in (plain, as_json, *with_nulls, as_parts):
         with suppress(Exception):
-            text = tokenizer.apply_chat_template(spelling, add_generation_prompt=not finished, **options)
-            if "PROMPT 1" in text and "'text'" not in text:
-                return text
-    return None
+            texts.append(tokenizer.apply_chat_template(spelling, add_generation_prompt=not finished, **options))
+        if texts and "PROMPT 1" in texts[-1] and ("Leith" in texts[-1] or "Leith" not in str(messages)):
+            return texts[-1]
+    return next((text for text in texts if "PROMPT 1" in text), None)
 
 
 def as_text(tokenizer, documents):
