@@ -64,10 +64,13 @@ class Turn:
             return text.rpartition(MARK)[0], None
 
         text, stop = self._whole(message, thinking)
-        if stop is None and self.tokenizer.chat_template:
-            gap, stop = self._stop_in_next_turn(message)
-            text += gap
-        return text, stop
+        if stop or not self.tokenizer.chat_template:
+            return text, stop
+        gap, stop = self._stop_in_next_turn(message)
+        if stop is None and self.stop_pattern.fullmatch(self.tokenizer.eos_token or ""):
+            # Some templates forget to end a turn, or end it as history does (gpt-oss's <|end|> for its <|return|>).
+            return text.removesuffix(self.style.text_end), self.tokenizer.eos_token
+        return text + gap, stop
 
     def _whole(self, message: Message, thinking: bool | None) -> tuple[str, str | None]:
         """All of the message as text, and the stop token that the template puts after it."""
@@ -180,8 +183,6 @@ class Turn:
             between = followed.partition(MARK)[2].partition(MARK)[0].removeprefix(ending)
             if stop := self.stop_pattern.search(between):
                 return between[: stop.start()], stop.group()
-        if "tool_calls" in answer and self.stop_pattern.fullmatch(self.style.text_end):
-            return "", self.style.text_end  # DeepSeek-R1's template forgets to end a turn that has one call
         return "", None
 
 

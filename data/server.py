@@ -140,7 +140,7 @@ class Server:
 
     def _extra_fields(self, request: Request, prompt_ids: list[int] | None) -> Body:
         """Those that make a server sample as `Local` does, and send the tokens back. Most skip what they don't know."""
-        rules = getattr(self._target, "generation_config", None)
+        rules = self._target.generation_config if self._target else None
         penalty = getattr(rules, "repetition_penalty", None) or 1.0
         extras: Body = {
             "top_k": request.top_k or -1,

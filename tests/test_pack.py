@@ -232,3 +232,23 @@ def test_filler_fills_a_row_in_a_folder_under_home(tmp_path, tokenizer, monkeypa
     tokenize(write_filler("~/trial", 300), tokenizer, [0], "~/trial/tokens", 300)
     assert Corpus("~/trial/tokens").rows(0, 0)[0].input_ids.shape == (1, 300)
     assert 2e6 < os.path.getsize(write_filler(tmp_path, 10**6)) / 2 < 4e6
+
+
+def test_the_last_releases_tokens_resume_and_a_new_run_makes_its_own(tmp_path, tokenizer):
+    """That release learnt flagged answers, had a stop token more, and recorded this hash."""
+    chats, folder = [chat(str(number), "1", "2", "3") for number in range(8)], tmp_path / "corpus"
+    checksum = corpus_of(tmp_path, tokenizer, chats).fingerprint
+    rules = json.dumps([pack._describe(tokenizer), [0, 2], 128, 2**31]).encode()
+    rows = b"".join(hashlib.sha256(json.dumps({"messages": messages}).encode()).digest() for messages in chats)
+    meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(rules + rows).hexdigest()}
+    del meta["rendering"]
+    (folder / "meta.json").write_text(json.dumps(meta))
+
+    for messages in chats:
+        messages[1]["weight"] = 0
+    assert corpus_of(tmp_path, tokenizer, chats, resumes=checksum).fingerprint == checksum
+    with pytest.raises(Refusal, match="the data has changed"):
+        corpus_of(tmp_path, tokenizer, chats[1:], resumes=checksum)
+    assert {learnt for _, learnt in documents(corpus_of(tmp_path, tokenizer, chats).rows(0, 0), tokenizer)} == {
+        "3<|im_end|>"
+    }

@@ -260,3 +260,52 @@ def test_public_files_read_as_they_are():
             texts = [row[key] for key in ("question", "answer", "prompt") if key in row] + row.get("turns", [])
             texts += [turn["value"] for turn in row.get("conversations", [])]
             assert [message["content"] for message in conversation["messages"]] == texts
+
+
+REQUEST = {"model": "m", "messages": [USER], "tools": [{"type": "function", "function": TOOL}]}
+REPLY = {"choices": [{"message": ASSISTANT, "finish_reason": "length"}]}
+LOGGED = CHAT | {"tools": REQUEST["tools"], "cut_short": [1]}
+
+
+@pytest.mark.parametrize(
+    "fields, row, expected",
+    [
+        ("problem,solution", {"Problem": QUESTION, "solution": ANSWER, "answer": "7", "question": "x"}, CHAT),
+        ("input, output", {"input": QUESTION, "output": ANSWER, "system": "Be brief."},
+         {"messages": [SYSTEM, USER, ASSISTANT]}),
+        ("problem", {"problem": QUESTION, "response": "not asked for"}, {"messages": [USER]}),
+        ("q,a", {"q": '{"x": 1}', "a": 0}, {"messages": [USER | {"content": '{"x": 1}'}, ASSISTANT | {"content": "0"}]}),
+        ("request.messages,response", {"request": REQUEST, "response": REPLY}, LOGGED),
+        ("request,response", {"request": REQUEST, "response": REPLY}, LOGGED),
+        ("request.messages,response", {"request": json.dumps(REQUEST), "response": json.dumps(REPLY)}, LOGGED),
+        ("in.prompt,out.choices.0.text", {"in": {"prompt": QUESTION}, "out": {"choices": [{"text": ANSWER}]}}, CHAT),
+        ("in.text,out.text", {"in.text": QUESTION, "out.text": ANSWER}, CHAT),
+        ("dialogue", {"dialogue": CHAT["messages"]}, CHAT),
+    ],
+)  # fmt: skip
+def test_fields_say_where_the_prompt_and_the_answer_are(tmp_path, fields, row, expected):
+    (tmp_path / "a.json").write_text(json.dumps(row))
+    assert list(read_conversations(tmp_path / "a.json", fields)) == [expected]
+
+
+@pytest.mark.parametrize(
+    "fields, complaint",
+    [
+        (None, "keys .'problem', 'solution'.*--fields="),
+        ("porblem,solution", "no prompt under porblem"),
+        ("problem,solutoin", "no row has an answer under solutoin.*'solution'"),
+        ("problem,", "fields is"),
+        ("a,b,c", "fields is"),
+    ],
+)
+def test_wrong_fields_are_refused(tmp_path, fields, complaint):
+    (tmp_path / "a.json").write_text(json.dumps({"problem": QUESTION, "solution": ANSWER}))
+    with pytest.raises(Refusal, match=complaint):
+        list(read_conversations(tmp_path / "a.json", fields))
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": 0}, {"loss": False}, {"weight": 0.0}])
+def test_a_flagged_answer_is_listed_by_its_place(tmp_path, flag):
+    row = {"messages": [USER | flag, ASSISTANT | flag, USER, ASSISTANT | {"weight": 1}], "system_prompt": "Be brief."}
+    expected = {"messages": [SYSTEM, USER, ASSISTANT, USER, ASSISTANT], "not_learnt": [2]}
+    assert read_file(tmp_path / "a.json", json.dumps(row)) == [expected]

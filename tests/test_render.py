@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import PreTrainedTokenizerFast
 
 from common.messages import Refusal
-from data.render import encode_documents, encode_opening, encode_prompt
+from data.render import encode_documents, encode_opening, encode_prompt, parse_answer
 
 QWEN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 FAMILIES = {  # the token that ends a turn, the first token, and the other special tokens
@@ -218,3 +218,42 @@ def test_a_long_text_is_tokenised_in_pieces(conversation, monkeypatch):
     [(head, head_mask)] = encode_documents(tokenizer, conversation, stop_ids, max_length=100)
     assert (head[:100], head_mask[:100]) == (ids[:100], mask[:100])
     assert max(sizes) < len(LONG) / 4 and abs(sum(head_mask) - sum(mask)) < 20
+
+
+def test_a_flagged_answer_is_context_and_is_not_learned():
+    tokenizer, stop_ids = build("smollm2")
+    messages = chat("Hi", "Wrong", "Again?", "Hello")
+    [(prompt, answer)] = served(encode_documents(tokenizer, {"messages": messages, "not_learnt": [1]}, stop_ids))
+    assert prompt == encode_prompt(tokenizer, messages[:3]) and tokenizer.decode(answer) == "Hello<|im_end|>"
+
+
+def test_templated_text_gains_no_second_first_or_last_token():
+    tokenizer, stop_ids = build("llama3_1")
+    text = tokenizer.apply_chat_template(chat("Hi", "Hello"), tokenize=False)
+    [(ids, _)] = encode_documents(tokenizer, {"text": text}, stop_ids)
+    assert ids == tokenizer.apply_chat_template(chat("Hi", "Hello"))["input_ids"]
+
+
+def test_an_answer_ends_on_a_stop_token_where_the_template_ends_it_as_history():
+    tokenizer, _ = build("smollm2")
+    tokenizer.add_special_tokens({"eos_token": "<|return|>"})
+    tokenizer.chat_template = real_template("gptoss").replace("<|return|>", "<|end|>")
+    [(_, answer)] = served(encode_documents(tokenizer, {"messages": chat("Hi", "Four")}, [tokenizer.eos_token_id]))
+    assert tokenizer.decode(answer) == "<|channel|>final<|message|>Four<|return|>"
+
+
+def test_an_earlier_answer_may_still_have_its_channels():
+    raw = chat("2+2?", HARMONY, "Sure?", "Four")
+    tokenizer, _ = build("smollm2")
+    tokenizer.chat_template = real_template("gptoss")
+    assert encode_prompt(tokenizer, raw[:3]) == encode_prompt(tokenizer, chat("2+2?", "Four", "Sure?"))
+
+
+def test_an_answer_cut_anywhere_is_history_that_the_template_takes():
+    tokenizer, _ = build("smollm2")
+    tokenizer.chat_template = real_template("gptoss")
+    prompt = encode_prompt(tokenizer, chat("2+2?"))
+    for cut in range(len(HARMONY) + 1):
+        message = parse_answer(tokenizer, prompt, tokenizer.encode(HARMONY[:cut], add_special_tokens=False), [0])
+        assert tokenizer.apply_chat_template(chat("2+2?", message, "Sure?"))
+    assert message == {"role": "assistant", "content": "Four", "reasoning_content": "Add."}

@@ -11,6 +11,7 @@ from tiny import save_target
 import data.server
 from common.messages import Refusal
 from data.jobs import Request
+from data.pack import Corpus, tokenize
 from data.read import read_conversations
 from data.server import Server
 from data.write import write_conversations
@@ -32,6 +33,10 @@ class Handler(BaseHTTPRequestHandler):
         status, text = self.server.script.pop(0) if self.server.script else self.server.answer(body)
         if status == "stall":
             self.rfile.read()  # returns once the client hangs up
+        elif status == "cut":
+            self.send_response(503)
+            self.send_header("Content-Length", "100")
+            self.end_headers()
         elif status != "drop":
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
@@ -191,3 +196,86 @@ def test_a_capable_target_plays_the_user_too(local, write, tmp_path):
     assert {"u a", "s u a", "u a u a"} < set(roles) and all(each.endswith("u a") for each in roles)
     lengths = [len(info.tokenizer.apply_chat_template(messages[:-1])["input_ids"]) for messages in written]
     assert 600 < max(lengths) < 1024
+
+
+@pytest.mark.parametrize("fault", [("cut", ""), *(completion(why, content="Par") for why in ("abort", "error", None))])
+def test_a_reply_that_breaks_off_is_asked_for_again(local, fault):
+    local.script = [fault, completion(content="Paris")]
+    assert Server(local.url, "tiny").ask(HELLO)["content"] == "Paris"
+
+
+def test_a_server_that_aborts_everything_stops_the_writing_and_loses_no_row(local, write):
+    rows = [{"prompt": str(number)} for number in range(12)]
+    local.script = [completion(content="whole")] * 3
+    local.answer = lambda _: completion("abort", content="ha")
+    with pytest.raises(Refusal, match="does not answer.*abort"):
+        write(rows, server_requests=2)
+    local.answer = lambda _: completion(content="whole")
+    assert [answer["content"] for _, answer in write(rows)] == ["whole"] * 12
+
+
+@pytest.mark.parametrize("refusal", [(400, "too long"), (500, "no parse"), completion("content_filter", content="Ho")])
+def test_a_refused_row_is_skipped_and_named_and_not_asked_for_again(local, write, tmp_path, capsys, refusal):
+    rows = [{"prompt": str(number)} for number in range(12)]
+    local.answer = lambda body: refusal if body["messages"][0]["content"] == "5" else completion(content="Yes")
+    assert sorted(int(prompt["content"]) for prompt, _ in write(rows)) == [*range(5), *range(6, 12)]
+    assert "data.jsonl:6: " in capsys.readouterr().err
+    local.received.clear()
+    assert len(write(rows)) == 11 and not local.received
+
+    (tmp_path / "written/.refused0").unlink()
+    local.answer = lambda _: completion(content="Yes")
+    assert len(write(rows)) == 12
+
+
+def test_a_server_that_refuses_most_rows_is_at_fault_itself(local, write):
+    rows = [{"prompt": str(number)} for number in range(12)]
+    local.answer = lambda _: (400, "no")
+    with pytest.raises(Refusal, match="over a tenth.*data.jsonl:1: .*status 400"):
+        write(rows, server_requests=1)
+    local.answer = lambda _: completion(content="Yes")
+    assert len(write(rows)) == 12
+
+
+def test_a_server_is_sent_the_local_writers_tokens_and_sampling(local, tmp_path):
+    info = read_info(save_target(tmp_path))
+    info.generation_config.repetition_penalty = 1.05
+    local.answer = lambda _: (200, json.dumps({"choices": [{"text": "Why?", "finish_reason": "stop"}]}))
+    Server(local.url, "tiny", info).ask(Request("Text", 8, 0.8, 3, enough=("?",)), [1, 7, 8])
+    expected = dict(prompt=[1, 7, 8], stop=["?"], top_k=40, top_p=1.0, min_p=0.0, repetition_penalty=1.05, seed=3)
+    assert local.received[0][2].items() >= (expected | dict(skip_special_tokens=False, stop_token_ids=[2, 0])).items()
+
+
+def test_what_a_server_names_in_a_refusal_is_put_right(local):
+    def answer(body):
+        """As vLLM with no tool parser, and as transformers serve."""
+        if "tool_choice" not in body:
+            return 400, '"auto" tool choice requires --enable-auto-tool-choice'
+        return (422, "Unexpected fields: top_k, verbose") if "top_k" in body else completion(content="Hi")
+
+    local.answer, server = answer, Server(local.url, "tiny")
+    request = Request(HELLO.prompt | {"tools": [{"type": "function", "function": {"name": "sky"}}]}, 8, 0.0, 0)
+    assert [server.ask(request)["content"] for _ in range(2)] == ["Hi", "Hi"]
+    assert ["top_k" in body for _, _, body in local.received] == [True, True, False, False, False]
+    assert local.received[-1][2]["tool_choice"] == "none" and local.received[-1][2]["tools"]
+
+
+@pytest.mark.parametrize("server", ["vllm", "llama.cpp", "another model"])
+def test_a_servers_tokens_are_learnt_if_they_are_the_targets(local, write, tmp_path, server):
+    info = read_info(tmp_path / "target")
+    stray_byte = info.tokenizer.encode("é")[:1]
+    tokens = info.tokenizer.encode("Yes") + stray_byte + [0]
+
+    def answer(body):
+        assert all(message.keys() == {"role", "content"} for message in body["messages"])
+        choice = {"message": {"content": "No" if server == "another model" else "Yes\ufffd"}, "finish_reason": "stop"}
+        if server == "llama.cpp":
+            return 200, json.dumps({"choices": [choice], "__verbose": {"tokens": tokens}})
+        return 200, json.dumps({"choices": [choice | {"token_ids": tokens}]})
+
+    local.answer = answer
+    write([{"turns": [letter, "And?"]} for letter in "ab"])
+    tokenize(str(tmp_path / "written"), info.tokenizer, info.stop_ids, tmp_path / "tokens", 256)
+    [row] = Corpus(tmp_path / "tokens").held_out(1)
+    expected = info.tokenizer.encode("No<|im_end|>" * 2) if server == "another model" else tokens
+    assert row.input_ids[row.loss_mask].tolist() == expected

@@ -171,6 +171,8 @@ def check_as_history(tokenizer, stop_ids, message, tools, prompt_ids, answer_ids
         assert by_transformers(tokenizer, [user(), parsed, user(2)], tools, False)
         if not tools:
             assert [word.strip() for word in words_of(parsed)] == words_of(message)
-        elif tokenizer.response_template and not (message["content"] or "reasoning_content" in message):
-            assert [call["function"] for call in parsed["tool_calls"]] == [CALL["function"]]
+        elif tokenizer.response_template:
+            with suppress(ValueError):  # the parser's own failure
+                calls = tokenizer.parse_response(answer_ids, prefix=prompt_ids).get("tool_calls", [])
+                assert [call["function"] for call in parsed.get("tool_calls", [])] == [c["function"] for c in calls]
     tokenizer.response_template = None

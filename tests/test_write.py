@@ -21,6 +21,7 @@ from data.read import read_conversations
 from data.write import needs_answers, write_conversations
 from target import Target
 from target.info import read_info
+from target.kept import KeptStates
 
 SETTINGS = dict(
     data=None, count=6, regenerate=False, max_new_tokens=8, max_length=512, temperature=0.0, thinking=0.0,
@@ -259,3 +260,64 @@ def test_a_gibberish_target_finishes_from_an_open_turn_too(target, tmp_path, mon
     monkeypatch.setattr(data.write, "is_capable", lambda _: True)
     for row in write(target, tmp_path / "written", count=2, max_length=120):
         assert row["messages"] == answered(target, row["messages"][:-1])
+
+
+def documents_of(target, folder, tokens):
+    tokenize(str(folder), target.tokenizer, target.stop_ids, tokens, 256)
+    corpus = Corpus(tokens)
+    rows = corpus.held_out(99) + corpus.trained_on(99)
+    return [(row.input_ids[0].tolist(), row.loss_mask[0].tolist()) for row in rows]
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3_6", None])
+def test_a_document_is_the_tokens_that_were_served_and_finds_its_states(target, tmp_path, template):
+    """A random target writes stray bytes, which no text gives back."""
+    file = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
+    target.tokenizer.chat_template = template and file.read_text("utf-8")
+    target.kept = KeptStates([0], 1.0)
+    data = save(tmp_path, [{"turns": [f"Row {row}", "And?"]} for row in range(4)]) if template else None
+    write(target, tmp_path / "written", data=data, thinking=0.5)
+    for ids, mask in documents_of(target, tmp_path / "written", tmp_path / "tokens"):
+        assert target.kept.get(ids) is not None
+        if template:
+            start = len(mask) - mask[::-1].index(False)
+            assert ids[start:] == greedy(target, ids[:start], 8)
+    assert not any("kept_tokens" in row for row in read_conversations(tmp_path / "written"))
+
+
+@pytest.mark.parametrize("change", ["answer", "prompt", "tokens", "template", "vocabulary"])
+def test_kept_tokens_give_way_to_the_text_when_anything_changes(target, tmp_path, capsys, change):
+    rows = write(target, tmp_path / "written", data=save(tmp_path, prompts(4)))
+    for row in rows:
+        if change in ("prompt", "answer"):
+            row["messages"][change == "answer"]["content"] += " edited"
+        elif change == "tokens":
+            row["kept_tokens"]["answers"][0]["answer"][0] = "damaged"
+    if change == "template":
+        target.tokenizer.chat_template = "New " + target.tokenizer.chat_template
+    elif change == "vocabulary":
+        target.tokenizer.add_tokens(["never used"])
+    with_tokens = documents_of(target, save(tmp_path, rows), tmp_path / "a")
+    assert "4 rows are learnt from their text" in capsys.readouterr().err
+    text_alone = [{key: row[key] for key in row if key != "kept_tokens"} for row in rows]
+    assert with_tokens == documents_of(target, save(tmp_path, text_alone), tmp_path / "b")
+
+
+def test_written_rows_keep_their_tokens_when_they_are_data_for_more_writing(target, tmp_path):
+    first = write(target, tmp_path / "first", data=save(tmp_path, prompts(2)))
+    second = write(target, tmp_path / "second", data=save(tmp_path, [*first, {"prompt": "New"}]))
+    assert second[:2] == first
+
+
+def test_regenerate_leaves_a_flagged_answer_as_context(target, tmp_path):
+    messages = [user("Hi"), assistant("old") | {"weight": 0}, user("And?"), assistant("old")]
+    [row] = write(target, tmp_path / "written", data=save(tmp_path, [{"messages": messages}]), regenerate=True)
+    assert row["messages"] == answered(target, [user("Hi"), assistant("old"), user("And?")])
+    assert row["not_learnt"] == [1]
+
+
+def test_rows_take_turns_at_a_list_of_temperatures(target, tmp_path):
+    data = save(tmp_path, prompts(4))
+    cold, warm = (write(target, tmp_path / f"at{each}", data=data, temperature=each) for each in (0.0, 2.0))
+    assert write(target, tmp_path / "both", data=data, temperature=[0.0, 2.0]) == [cold[0], warm[1], cold[2], warm[3]]
+    assert cold[1] != warm[1]
