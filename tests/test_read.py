@@ -274,7 +274,7 @@ LOGGED = CHAT | {"tools": REQUEST["tools"], "cut_short": [1]}
         ("input, output", {"input": QUESTION, "output": ANSWER, "system": "Be brief."},
          {"messages": [SYSTEM, USER, ASSISTANT]}),
         ("problem", {"problem": QUESTION, "response": "not asked for"}, {"messages": [USER]}),
-        ("q,a", {"q": '{"x": 1}', "a": 0}, {"messages": [USER | {"content": '{"x": 1}'}, ASSISTANT | {"content": "0"}]}),
+        ("q,a", {"q": '{"x":1}', "a": 0}, {"messages": [USER | {"content": '{"x":1}'}, ASSISTANT | {"content": "0"}]}),
         ("request.messages,response", {"request": REQUEST, "response": REPLY}, LOGGED),
         ("request,response", {"request": REQUEST, "response": REPLY}, LOGGED),
         ("request.messages,response", {"request": json.dumps(REQUEST), "response": json.dumps(REPLY)}, LOGGED),
