@@ -7,15 +7,14 @@
 
 Every token is the target's own pick, made as plain decoding would make it. The tree only decides how many of those
 picks one pass can see, so the text is exact at any temperature, whatever proposed the tree.
-Lines marked "extension" go beyond the paper, and can be skipped.
 """
 
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
 from itertools import islice
 from numbers import Integral
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,20 +22,16 @@ import torch
 from torch import Tensor
 
 from common.messages import Refusal
-from extensions import Children
-from extensions.budget import AutoBudget, pass_costs
-from extensions.graphs import make_graphs
-from extensions.lookup import WIDTH, Lookup
-from extensions.noise import GumbelNoise
-from extensions.packed import packed
-from extensions.shortlist import Shortlist
 from model import Drafter
 from target import Target
+from target.lock import one_text_at_a_time
 from target.sampling import Sampler
-from target.turns import one_text_at_a_time
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The tree
+
+# What the heap asks: a node's path -> the tokens that may follow it, with their log probabilities, best first.
+Children = Callable[[tuple[int, ...]], list[tuple[int, float]]]
 
 
 class Node(NamedTuple):
@@ -64,17 +59,15 @@ class Tree:
 
     def walk(self, pick: Callable[[int], int | None]) -> list[int]:
         """The path from the root that follows the target's pick at each node, until a pick is not a child."""
-        child: dict = {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True), start=1)}
+        child_of: dict = {(node.parent, node.token): number for number, node in enumerate(self.nodes, start=1)}
         path = [0]
-        while node := child.get((path[-1], pick(path[-1]))):
-            path.append(node)
+        while (edge := (path[-1], pick(path[-1]))) in child_of:
+            path.append(child_of[edge])
         return path
 
 
 def best_first(children: Children, max_depth: float = math.inf) -> Iterator[Node]:
     """All prefixes as nodes, likeliest first.
-
-    `children(path)` gives the tokens that may follow a path, with their log probabilities, best first.
 
     A tree's expected accepted length is the sum of its nodes' probabilities, and no child is likelier than its
     parent. So the first n nodes are a tree, and the best one of that size. The next node is always the first child or
@@ -101,19 +94,68 @@ def best_first(children: Children, max_depth: float = math.inf) -> Iterator[Node
 
 def by_depth(logits: Tensor, width: int) -> Children:
     """DDTree's assumption: whatever came before it, a slot offers its `width` best tokens."""
-
-    @cache  # so the work is done once, and only if someone asks
-    def slots() -> list[list[tuple[int, float]]]:
-        log_q, tokens = logits.float().log_softmax(-1).topk(min(width, logits.shape[-1]))
-        both = torch.stack([tokens.float(), log_q], dim=-1).tolist()  # one wait for the device
-        return [[(int(token), score) for token, score in slot] for slot in both]
-
-    return lambda path: slots()[len(path)] if len(path) < len(logits) else []
+    log_q, tokens = logits.log_softmax(-1, dtype=torch.float32).topk(min(width, logits.shape[-1]))
+    all_tokens, all_log_q = torch.stack([tokens, log_q]).tolist()  # together, to wait for the device once
+    slots = [list(zip(map(int, ids), scores, strict=True)) for ids, scores in zip(all_tokens, all_log_q, strict=True)]
+    return lambda path: slots[len(path)] if len(path) < len(slots) else []
 
 
 def build_tree(logits: Tensor, budget: int) -> Tree:
     """The published DDTree: the `budget` likeliest prefixes under a block's logits [slots, V]."""
     return Tree(islice(best_first(by_depth(logits, budget)), budget))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Where the trees come from. To try an idea, copy DDTree, and name the copy in METHODS at the end of this file.
+
+
+class Method:
+    """Follows one text: `prepare` and `start`, then in each round `propose` a tree and `accept` what the target kept.
+
+    This base proposes nothing, which is plain decoding.
+    """
+
+    needs_drafter = False
+    layer_ids: Sequence[int] = ()  # the target's layers whose states it wants
+
+    def __init__(self, target: Target, runner: Any, budget: Any) -> None:
+        self.target = target
+        self.runner = runner  # runs the drafter on this text, if the method needs one
+        self.budget = budget  # the most nodes in a tree
+
+    def prepare(self) -> int:
+        """Returns how much of its last text the target need not run again."""
+        return self.target.max_length
+
+    def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
+        """`text` ends with the first anchor, and `tapped` has the target's states for the last tokens before that."""
+
+    def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
+        """The tree's nodes, likeliest first."""
+        return ()
+
+    def accept(self, tokens: list[int], tapped: Tensor) -> None:
+        """A round's new tokens, and the target's states for the nodes that it picked them at."""
+
+
+class DDTree(Method):
+    """The published method."""
+
+    needs_drafter = True
+
+    def prepare(self) -> int:
+        self.layer_ids = self.runner.drafter.config.target_layer_ids
+        return self.runner.prepare()
+
+    def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
+        self.runner.start(text, tapped)
+
+    def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
+        hidden, logits = self.runner.draft(anchor)  # [slots, H] and [slots, V], in one pass
+        return build_tree(logits[:max_depth], self.budget).nodes
+
+    def accept(self, tokens: list[int], tapped: Tensor) -> None:
+        self.runner.accept(tokens, tapped)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -145,51 +187,65 @@ def generate(
     sampler = Sampler(
         target, prompt_ids, max_new_tokens, temperature, seed, top_k, top_p, min_p, stop_strings, logits_processor
     )
-    proposer = Proposer(target, drafter, method or ("all" if drafter else "plain"), tree_budget, block_size)
-    if target.compile:  # extension: so that nothing is compiled in mid-answer
-        budget = proposer.budget if sampler.room > 2 else 0  # or there is no room for a tree
-        make_graphs(target, proposer.drafter, proposer.block_size, budget, len(sampler.prompt) + sampler.room)
+    name = method or ("all" if drafter else "plain")
+    proposer = make_method(target, drafter, name, tree_budget, block_size)
     return one_text_at_a_time(target, sampler, decode(target, proposer, sampler))
 
 
-def decode(target: Target, proposer: "Proposer", sampler: Sampler) -> Iterator[list[int]]:
+def decode(target: Target, method: Method, sampler: Sampler) -> Iterator[list[int]]:
     """`sampler` makes the target's picks and keeps them in `.answer`. Its `.room` is 0 once the text has ended."""
     prompt, answer = sampler.prompt, sampler.answer
-    logits, tapped = target.prefill(prompt, proposer.layer_ids, reuse=proposer.prepare())
+    reusable = method.prepare()
+    logits, tapped = target.prefill(prompt, method.layer_ids, reusable)
     sampler.picker(logits)(0)  # the first token needs no tree
-    proposer.start(prompt + answer, tapped, sampler.temperature, sampler.seed)
+    method.start(prompt + answer, tapped, sampler.temperature, sampler.seed)
     yield answer[:]
 
     while sampler.room:
-        anchor, written = answer[-1], len(answer)
-        tree = proposer.propose(anchor, max_depth=sampler.room - 1)
+        anchor = answer[-1]
+        written = len(answer)
+        tree = next_tree(method, anchor, max_depth=sampler.room - 1)
         depths = [0, *tree.depths]
-        positions = len(prompt) + written - 1 + torch.tensor(depths)  # the anchor's, plus each node's depth
-        logits, tapped = target.verify(torch.tensor([anchor, *tree.tokens]), positions, tree.ancestors())
+        positions = [len(prompt) + written - 1 + depth for depth in depths]  # the anchor's, plus each node's depth
+        logits, _ = target.verify([anchor, *tree.tokens], positions, tree.ancestors())
         path = tree.walk(sampler.picker(logits, depths))
-        proposer.accept(answer[written:], torch.stack([tapped[node] for node in path]))
-        target.commit(path)  # the target keeps the path in its cache, and forgets the other nodes
+        tapped = target.commit(path)  # the target keeps the path in its cache, and forgets the other nodes
+        method.accept(answer[written:], tapped)
         yield answer[written:]
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# Where the trees come from. The methods differ only in the answer to children(path).
+@torch.inference_mode()
+def next_tree(method: Method, anchor: int, max_depth: int) -> Tree:
+    if method.budget == 0 or max_depth == 0:
+        return Tree()
+    return Tree(method.propose(anchor, max_depth))
 
-METHODS = {
-    "plain": "no tree: a token a pass",
-    "chain": "DFlash: one child per node, to the end of the block",
-    "ddtree": "the published DDTree: children depend on the depth alone",
-    "conditioned": "a DFlash 2 selector scores children given their parent",
-    "lookup": "repeats in the text, with no drafter",
-    "all": "conditioned and lookup together",
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The table of methods, which generate, sample.py, bench.py and the plots all read
+
+METHODS: dict[str, type[Method] | str] = {  # a class, or its name if its file imports this one
+    "plain": Method,
+    "chain": "extensions.methods:Chain",
+    "ddtree": DDTree,
+    "conditioned": "extensions.methods:Conditioned",
+    "lookup": "extensions.methods:LookupAlone",
+    "all": "extensions.methods:ConditionedWithLookup",
 }
+RUNNER = "extensions.runner:DraftRunner"  # how any of them runs its drafter
+AUTO_BUDGET = "extensions.budget:AutoBudget"  # wraps any of them, for tree_budget="auto"
 MAX_BUDGET = 4096  # nodes; a pass holds logits for each, and a mask for each pair
 
 
-def needs_drafter(method: str) -> bool:
-    if method not in METHODS:
-        raise Refusal(f"unknown method {method}: use one of {', '.join(METHODS)}")
-    return method not in ("plain", "lookup")
+def method_class(name: str) -> type[Method]:
+    if name not in METHODS:
+        raise Refusal(f"unknown method {name}: use one of {', '.join(METHODS)}")
+    entry = METHODS[name]
+    return resolve_name(entry) if isinstance(entry, str) else entry
+
+
+def needs_drafter(name: str) -> bool:
+    return method_class(name).needs_drafter
 
 
 def check_budget(budget: Any, name: str = "tree_budget") -> None:
@@ -197,80 +253,15 @@ def check_budget(budget: Any, name: str = "tree_budget") -> None:
         raise Refusal(f"{name} is {budget!r}: give 0 to {MAX_BUDGET} nodes, or auto")
 
 
-class Proposer:
-    """Follows one text: `prepare` and `start`, then `propose` a tree and `accept` what the target kept, in turns."""
-
-    def __init__(
-        self, target: Target, drafter: Drafter | None, method: str, budget: Any, block_size: int | None = None
-    ) -> None:
-        check_budget(budget)
-        if needs_drafter(method) and drafter is None:
-            raise Refusal(f"method {method} needs a drafter: give one, or use lookup or plain")
-        self.target, self.method, self.budget = target, method, 0 if method == "plain" else budget
-        self.drafter, self.layer_ids, self.block_size = drafter if needs_drafter(method) else None, [], 0
-        if self.drafter:
-            config = self.drafter.config
-            config.check_fits(target)
-            self.block_size = config.block_size if block_size is None else block_size
-            if self.block_size not in range(2, config.block_size + 1):
-                raise Refusal(f"block_size is {block_size}: give 2 to {config.block_size}, the drafter's own")
-            self.layer_ids = config.target_layer_ids
-            self.budget = self.block_size - 1 if method == "chain" else budget
-
-    def prepare(self) -> int:
-        """Returns how much of the target's last text it need not run again: all for which the drafter has context."""
-        if not self.drafter:
-            return self.target.max_length
-        self.packed = packed(self.drafter)  # extension: faster copies of the weights, made anew if those have changed
-        cache = self.drafter.cache
-        return len(cache) if cache.owner == (id(self.target), self.target.sequence, self.packed.key) else 0
-
-    def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
-        """`text` ends with the first anchor, and `tapped` has the target's states for the last tokens before that."""
-        if self.drafter:
-            self.drafter.cache.rewind(len(text) - 1 - len(tapped))
-            self.drafter.cache.waiting.append(tapped)
-            self.drafter.cache.owner = (id(self.target), self.target.sequence, self.packed.key)
-            self.shortlist = Shortlist(self.drafter, self.packed.head, text)  # extension
-        self.length = len(text) - 1
-        self.dice = GumbelNoise(self.target, temperature, seed)  # extension
-        self.lookup = Lookup(text, self.dice.luck) if self.method in ("lookup", "all") else None  # extension
-        self.auto: AutoBudget | None = None
-
-    def propose(self, anchor: int, max_depth: int) -> Tree:
-        if self.budget == 0 or max_depth == 0:
-            return Tree()
-        if self.budget == "auto":  # extension: takes as many nodes as pay for their time
-            self.auto = self.auto or AutoBudget(pass_costs(self.target, self.length), bool(self.drafter))
-            return Tree(self.auto.choose(partial(self.nodes, anchor, max_depth)))
-        return Tree(self.nodes(anchor, max_depth, self.budget))
-
-    @torch.inference_mode()
-    def nodes(self, anchor: int, max_depth: int, budget: int, drafts: bool = True) -> Iterable[Node]:
-        self.guesses = children = by_depth(torch.empty(0, 0), 0)  # no slots, so no children
-        if self.drafter and drafts:
-            with self.packed:
-                hidden = self.drafter.draft(anchor, self.block_size)[:max_depth]
-                logits = self.shortlist.logits(hidden)  # [slots, V]; with no shortlist, drafter.logits(hidden)
-            if self.method in ("conditioned", "all"):  # extension: when sampling, the target's noise is known
-                logits = self.dice.tilt(logits)
-            width = 1 if self.method == "chain" else min(budget, WIDTH) if self.lookup else budget
-            self.guesses = children = by_depth(logits, width)
-            if self.method == "ddtree":
-                return build_tree(logits, budget).nodes
-            if selector := self.drafter.candidate_selector:  # extension: DFlash 2
-                self.guesses = children = selector.given_parent(hidden, logits, anchor, width, self.packed.codebooks)
-        if self.lookup:  # extension
-            children = self.lookup.blend(children)
-        return islice(best_first(children, max_depth), budget)
-
-    def accept(self, tokens: list[int], tapped: Tensor) -> None:
-        self.length += len(tapped)
-        self.dice.written += len(tokens)  # extension
-        if self.drafter:
-            self.drafter.cache.waiting.append(tapped)
-            self.shortlist.extend(tokens)  # extension
-        if self.lookup:  # extension
-            self.lookup.extend(tokens)
-        if self.auto:  # extension
-            self.auto.record(tokens, self.guesses)
+def make_method(
+    target: Target, drafter: Drafter | None, name: str, budget: int | str, block_size: int | None = None
+) -> Method:
+    """For one text."""
+    check_budget(budget)
+    runner = None
+    if needs_drafter(name):
+        if drafter is None:
+            raise Refusal(f"method {name} needs a drafter: give one, or use lookup or plain")
+        runner = resolve_name(RUNNER)(target, drafter, block_size)
+    method = method_class(name)(target, runner, 0 if name == "plain" else budget)
+    return resolve_name(AUTO_BUDGET)(method) if method.budget == "auto" else method

@@ -256,11 +256,9 @@ def add_noise(tapped: Tensor, recipe: Recipe, generator: torch.Generator | None)
 # ---------------------------------------------------------------------------------------------------------------------
 # The drafter
 
-GRAPH_ROWS = 32  # with `compile`, what a round adds to the context is padded to this many tokens
-
 
 class Cache:
-    """The context of the text that is being decoded."""
+    """The drafter's KV cache: the context of the text that is being decoded."""
 
     def __init__(self) -> None:
         self.entries: Tensor | None = None  # [layers, 2, key heads, capacity, size]: keys and values, by position
@@ -272,8 +270,18 @@ class Cache:
         return self.length + sum(map(len, self.waiting))
 
     def rewind(self, length: int) -> None:
-        self.waiting = [torch.cat(self.waiting)[: length - self.length]] if length > self.length else []
-        self.length = min(self.length, length)
+        """Forget all but this many tokens."""
+        if length > self.length:
+            self.waiting = [torch.cat(self.waiting)[: length - self.length]]
+        else:
+            self.waiting = []
+            self.length = length
+
+    def take_waiting(self) -> Tensor:
+        tapped = self.waiting[0] if len(self.waiting) == 1 else torch.cat(self.waiting)
+        self.waiting = []
+        self.length += len(tapped)
+        return tapped
 
 
 class Drafter(nn.Module):
@@ -428,47 +436,39 @@ class Drafter(nn.Module):
     # -----------------------------------------------------------------------------------------------------------------
     # Decoding: one block a round, on a context whose keys and values are cached
 
-    @torch.inference_mode()
-    def draft(self, anchor: int, block_size: int) -> Tensor:
-        """Add the waiting states to the cache, and run the block that follows them. Returns its slots [B-1, H]."""
-        cache, compiled = self.cache, self.target.compiled  # without `compile`, compiled(f) is f
-        start, tapped = cache.length, torch.cat(cache.waiting)
-        cache.length, cache.waiting = start + len(tapped), []
-        entries = self.reserve(cache.length)
-        inputs = send(torch.tensor([start, cache.length, anchor]), tapped.device)
-        if self.target.compile and len(tapped) <= GRAPH_ROWS:  # one shape for all rounds: padding lands past the end
-            compiled(self.write_context)(entries, F.pad(tapped, (0, 0, 0, GRAPH_ROWS - len(tapped))), inputs[0])
-        else:
-            self.write_context(entries, tapped, inputs[0])
-        span = entries.shape[3] if self.target.compile else cache.length
-        return compiled(self.run_block)(entries, inputs[1], inputs[2:], block_size, span)
-
-    def write_context(self, entries: Tensor, tapped: Tensor, start: Tensor) -> None:
-        positions = start + torch.arange(len(tapped), device=tapped.device)
-        entries.index_copy_(3, positions, torch.stack(self.encode_context(tapped, positions)))
-
-    def run_block(self, entries: Tensor, length: Tensor, anchor: Tensor, block_size: int, span: int) -> Tensor:
-        """Each layer reads the last `span` positions, or its window. The mask hides any that lie before 0."""
-        block = length + torch.arange(block_size, device=length.device)[None]
-        kinds, seen, views = [(layer.causal, layer.window) for layer in self.layers], {}, {}
-        for causal, window in dict.fromkeys(kinds):
-            places = length + torch.arange(-min(span, window or span), 0, device=length.device)
-            seen[causal, window] = places.clamp(min=0)
-            views[causal, window] = [(slice(None), block_mask(places, block, torch.zeros_like(anchor), causal, window))]
-        contexts = [cached.index_select(2, seen[kind]) for cached, kind in zip(entries, kinds, strict=True)]
-        return self.run_blocks(anchor, block, contexts, [views[kind] for kind in kinds], DECODING)[0]
-
-    @torch.inference_mode()
     def reserve(self, length: int) -> Tensor:
         """The cache's entries, with room for a context of this length."""
-        old, config, like = self.cache.entries, self.config, self.norm.weight
-        if old is None or old.dtype != like.dtype:
-            old = like.new_zeros(len(self.layers), 2, config.num_key_value_heads, 0, config.head_dim)
-        if old.shape[3] < length + GRAPH_ROWS:
-            self.cache.entries = old = F.pad(old, (0, 0, 0, capacity_for(length + GRAPH_ROWS) - old.shape[3]))
-            if self.target.compile:  # a CUDA graph may write only to memory that stays where it is
-                torch._dynamo.mark_static_address(old)
-        return old
+        entries, like = self.cache.entries, self.norm.weight
+        if entries is None or entries.dtype != like.dtype:
+            entries = like.new_zeros(len(self.layers), 2, self.config.num_key_value_heads, 0, self.config.head_dim)
+        if entries.shape[3] < length:
+            entries = F.pad(entries, (0, 0, 0, capacity_for(length) - entries.shape[3]))
+        self.cache.entries = entries
+        return entries
+
+    def write_context(self, tapped: Tensor, start: Tensor) -> None:
+        """Cache the keys and values of the target's states [n, K*H], from position `start` on."""
+        assert self.cache.entries is not None
+        positions = start + torch.arange(len(tapped), device=tapped.device)
+        self.cache.entries.index_copy_(3, positions, torch.stack(self.encode_context(tapped, positions)))
+
+    def draft(self, anchor: Tensor, length: Tensor, block_size: int, span: int) -> Tensor:
+        """The slots' hidden states [B-1, H] for the anchor [1] that follows a cached context of this length.
+
+        Each layer reads the last `span` positions, or its window. The mask hides any that lie before 0.
+        """
+        assert self.cache.entries is not None
+        block = length + torch.arange(block_size, device=length.device)[None]
+        kinds = [(layer.causal, layer.window) for layer in self.layers]
+        read, views = {}, {}
+        for causal, window in dict.fromkeys(kinds):
+            reach = min(span, window or span)
+            places = length + torch.arange(-reach, 0, device=length.device)
+            mask = block_mask(places, block, torch.zeros_like(anchor), causal, window)
+            read[causal, window] = places.clamp(min=0)
+            views[causal, window] = [(slice(None), mask)]
+        contexts = [cached.index_select(2, read[kind]) for cached, kind in zip(self.cache.entries, kinds, strict=True)]
+        return self.run_blocks(anchor, block, contexts, [views[kind] for kind in kinds], DECODING)[0]
 
     # -----------------------------------------------------------------------------------------------------------------
     # The checkpoint, in z-lab's layout
@@ -496,14 +496,19 @@ class Drafter(nn.Module):
 
 
 def load_models(
-    drafters: list[str], name: str | None, device: str = "auto", dtype: str = "auto", compile: bool = False
+    drafters: list[str],
+    name: str | None,
+    device: str = "auto",
+    dtype: str = "auto",
+    compile: bool = False,
+    graphs: bool = True,
 ) -> tuple[Target, list[Drafter]]:
     """The target, with a tokenizer, and the drafters in these folders."""
     configs = {folder: read_config(folder) for folder in drafters}
     info = target_of(drafters[0], name, configs[drafters[0]]) if drafters else read_info(str(name))
     for config in configs.values():
         config.check_fits(info)
-    target = Target.from_pretrained(info, device, dtype, compile)
+    target = Target.from_pretrained(info, device, dtype, compile, graphs)
     if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer to read prompts with: add its files to that folder")
     return target, [Drafter.from_pretrained(folder, target, configs[folder]) for folder in drafters]

@@ -32,7 +32,8 @@ target: str | None = None  # by default the one that the drafter was trained for
 out_dir = "out"  # where train.py left its drafter
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32, bfloat16 or float16
-compile = False  # run each round as a few CUDA graphs; making them takes minutes
+graphs = True  # on CUDA, replay each round as CUDA graphs; turn this off to step through a layer
+compile = False  # also compile one layer of each kind, once for each size of tree
 # the prompt
 prompt: str | None = None  # by default standard input, or else an example
 prompt_file: str | None = None  # a UTF-8 file to read it from
@@ -103,7 +104,7 @@ def show(pieces: Iterable[str]) -> str:
 def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dict[str, Any]) -> str:
     """Print the answer as it comes, and then its speed."""
     gains: list[int] = []
-    generated = generate(target, drafter, ids, max_new_tokens, temperature, **options)  # compiles before the clock
+    generated = generate(target, drafter, ids, max_new_tokens, temperature, **options)
 
     def rounds() -> Iterator[list[int]]:
         for tokens in generated:
@@ -122,12 +123,11 @@ def main(settings: Settings) -> None:
     check_budget(tree_budget)
     drafts, first = needs_drafter(method), first_turn(prompt, prompt_file, chat)
     folders = [settings.drafter or default_drafter(out_dir)] if drafts or not settings.target else []
-    target, drafters = load_models(folders, settings.target, device, dtype, compile)
+    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
     drafter = drafters[0] if drafts else None
 
     how: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
-    if not compile:  # so that set-up is not timed
-        list(generate(target, drafter, target.tokenizer.encode(EXAMPLE)[:8], 3, **how))
+    list(generate(target, drafter, target.tokenizer.encode(EXAMPLE)[:8], 3, **how))  # so that set-up is not timed
     options = how | dict(top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings, seed=seed)
     messages = [] if system is None else [{"role": "system", "content": system}]
     for turn in turns(first, chat):

@@ -51,3 +51,9 @@ def release_memory() -> None:
     """Or CUDA's allocator keeps it in pieces of sizes that training has no use for."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def free_memory(device: torch.device) -> int:
+    """Of a GPU, in bytes. What PyTorch's allocator holds and does not use counts as free."""
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ddtree import Proposer
+from ddtree import make_method, next_tree
 from model import Drafter, Recipe
 from target import Target
 from target.batch import Batch
@@ -29,13 +29,13 @@ class Recording:
         self, drafter: Drafter, method: str, tree_budget: int, temperature: float = 0.0, seed: int = 0
     ) -> list[int]:
         """How many tokens each pass of `generate` would yield, given the temperature and seed of the answer."""
-        proposer, start = Proposer(drafter.target, drafter, method, tree_budget), len(self.prompt)
+        proposer, start = make_method(drafter.target, drafter, method, tree_budget), len(self.prompt)
         tapped, rounds, written = self.tapped[0].to(drafter.target.device), [1], 1
         proposer.prepare()
         proposer.start(self.prompt + self.answer[:1], tapped[:start], temperature, seed)
         drafter.cache.owner = None  # this text is not the target's last
         while written < len(self.answer):
-            tree = proposer.propose(self.answer[written - 1], max_depth=self.limit - written - 1)
+            tree = next_tree(proposer, self.answer[written - 1], max_depth=self.limit - written - 1)
             # The pick at a node is known if the node lies on the text, and the walk reaches no other.
             ahead = dict(enumerate(self.answer[written:-1]))
             path = tree.walk([ahead.get(depth) for depth in (0, *tree.depths)].__getitem__)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.devices import send
-from extensions import Children
 from extensions.shortlist import PartialHead
 
 
@@ -68,34 +67,17 @@ class Selector(nn.Module):
         wanted = columns == labels[..., None] if teacher is None else teacher.gather(-1, columns).float().softmax(-1)
         return -(scores.log_softmax(-1) * wanted).sum(-1)
 
-    def given_parent(self, hidden: Tensor, logits: Tensor, anchor: int, width: int, codebooks: tuple) -> Children:
-        """A node's children are the next slot's candidates, ranked again given the node's own token."""
-        best = logits.log_softmax(-1, dtype=torch.float32).topk(self.top_k)
-        parts = [best.indices.float(), best.values, self.hidden_projection(hidden).float()]  # fp32 holds any token id
-        ids, log_q, gates = np.split(torch.cat(parts, dim=1).cpu().numpy(), [self.top_k, 2 * self.top_k], axis=1)
-        tokens, (predecessors, successors) = ids.astype(np.int64), codebooks
-
-        def children(path: tuple[int, ...]) -> list[tuple[int, float]]:
-            slot, parent = len(path), path[-1] if path else anchor
-            if slot >= len(tokens):
-                return []
-            return rescore(tokens[slot], log_q[slot], predecessors[parent] * gates[slot], successors, width)
-
-        return children
-
     def codebooks(self) -> tuple[np.ndarray, np.ndarray]:
         """On the host, where the tree is grown."""
         return self.predecessor_codebook.float().numpy(force=True), self.successor_codebook.float().numpy(force=True)
 
 
-def rescore(
-    tokens: np.ndarray, log_q: np.ndarray, query: np.ndarray, successors: np.ndarray, count: int
-) -> list[tuple[int, float]]:
-    """The best `count` of a slot's candidates given their parent, best first.
+def rescore(tokens: np.ndarray, log_q: np.ndarray, bonus: np.ndarray, count: int) -> list[tuple[int, float]]:
+    """The best `count` of a slot's candidates, best first, once the selector's bonus is added to each.
 
     They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
     """
-    scores = log_q + successors[tokens] @ query
+    scores = log_q + bonus
     scores += _log_sum(log_q) - _log_sum(scores)
     order = np.argsort(-scores)[:count]
     return list(zip(tokens[order].tolist(), scores[order].tolist(), strict=True))

@@ -1,5 +1,5 @@
-"""A tree that knows the dice. The target samples argmax(logits + temperature * noise), and that noise depends only on
-the seed and the position (target/sampling.py). So the drafter can add it to its own logits before it guesses.
+"""A tree that knows the sampling noise. The target samples argmax(logits + temperature * noise), and that noise depends
+only on the seed and the position (target/sampling.py). So the drafter can add it to its own logits before it guesses.
 """
 
 import torch
@@ -9,29 +9,41 @@ from target import Target
 from target.sampling import COLDEST, gumbel
 
 WEIGHT = 0.75  # of the noise: below 1, as the drafter's own error is noise too
-CAUTION = 0.25  # a sample is harder to guess than the argmax, so the logits are flattened by this times the temperature
+FLATTENING = 0.25  # a sample is harder to guess than the argmax, so the logits are flattened as the temperature rises
 MEAN_NOISE = 0.5772
 
 
 class GumbelNoise:
-    """Those of one text. Its tokens are counted from the start of the answer."""
+    """The noise of one text."""
 
     def __init__(self, target: Target, temperature: float = 0.0, seed: int = 0) -> None:
-        self.target, self.temperature, self.seed = target, 0.0 if temperature < COLDEST else temperature, seed
-        self.written, self.caution = 1, 1 + CAUTION * self.temperature
+        self.target = target
+        self.temperature = 0.0 if temperature < COLDEST else temperature
+        self.seed = seed
+        self.written = 1  # tokens of the answer so far
+        self.divisor = 1 + FLATTENING * self.temperature
 
-    def noise(self, depth: int) -> Tensor:
+    def at(self, depth: int) -> Tensor:
+        """What the target will add to its logits [V] for the token that lies this far past the next."""
         return gumbel(self.seed, self.written + depth, self.target.head.weight.shape[0], self.target.device)
 
-    def tilt(self, logits: Tensor) -> Tensor:
-        """A block's logits [slots, V], as likely as the dice make them."""
+    def for_block(self, slots: int) -> tuple[Tensor, ...]:
+        """The last two arguments of `perturb`, or nothing for a greedy text."""
         if not self.temperature:
-            return logits
-        noise = torch.stack([self.noise(slot) for slot in range(len(logits))])
-        return (logits + WEIGHT * self.temperature * noise) / self.caution
+            return ()
+        noise = torch.stack([self.at(slot) for slot in range(slots)])
+        return noise, torch.tensor([WEIGHT * self.temperature, self.divisor])
 
-    def luck(self, depth: int, token: int) -> float:
-        """What the dice add to a token's log odds. On a GPU they are not asked, as that would wait for it."""
+    @staticmethod
+    def perturb(logits: Tensor, tokens: Tensor | None, noise: Tensor, factors: Tensor) -> Tensor:
+        """Add the target's sampling noise [slots, V] to the draft logits. `tokens` names their columns, if not all."""
+        weight, divisor = factors
+        if tokens is not None:
+            noise = noise[:, tokens]
+        return (logits + weight * noise) / divisor
+
+    def log_odds(self, depth: int, token: int) -> float:
+        """What the noise adds to one token's. A GPU is not asked, as that would wait for it."""
         if not self.temperature or self.target.device.type != "cpu":
             return 0.0
-        return WEIGHT * self.temperature * (float(self.noise(depth)[token]) - MEAN_NOISE) / self.caution
+        return WEIGHT * self.temperature * (float(self.at(depth)[token]) - MEAN_NOISE) / self.divisor

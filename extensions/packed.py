@@ -1,61 +1,66 @@
-"""Copies of a drafter's weights that make decoding faster.
+"""Faster stand-ins for a drafter's layers, for decoding.
 
-The drafter itself is never copied, so an edited one runs as it was written. Only inside `with packed(drafter):` do its
-plain linear layers multiply by copies in the CPU's own layout (target/linear.py). Their `.weight` stays what it was.
+The drafter itself is never copied, so an edited one runs as it was written. Only inside `with packed:` do its plain
+linear layers multiply by copies in the CPU's own layout (target/x86.py). Their `.weight` stays what it was.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch.nn.functional as F
 from torch import nn
 
+from common.graphs import attributes, compiled
+from model import Drafter
+from target import x86
 from target.inspection import weights_checksum
-from target.x86 import can_pack
-from target.x86 import packed as packed_linear
 
 
 class Packed(AbstractContextManager):
-    def __init__(self, drafter: Any, linears: list[nn.Linear], key: int) -> None:
-        self.key, target, size = key, drafter.target, drafter.config.shortlist
-        self.linears = {linear: packed_linear(linear.weight, linear.bias).forward for linear in linears}
-        self.codebooks = drafter.candidate_selector and drafter.candidate_selector.codebooks()
-        self.head: Callable | None = None  # for the shortlist's first ids
-        if 0 < size < drafter.config.vocab_size:
-            rows = target.head.weight[:size]
-            self.head = packed_linear(rows) if linears and can_pack(rows) else partial(F.linear, weight=rows)
+    def __init__(self, drafter: Drafter) -> None:
+        target = drafter.target
+        linears = _packable_linears(drafter)
+        self.forwards: dict[nn.Module, Callable] = {
+            each: x86.packed(each.weight, each.bias).forward for each in linears
+        }
+        self.compiled_layers = {}
+        if target.compile and not drafter.training:
+            self.compiled_layers = {layer: compiled(layer.forward) for layer in drafter.layers if _is_untouched(layer)}
+
+        self.common_head: Callable | None = None  # for the shortlist's first ids
+        if 0 < drafter.config.shortlist < drafter.config.vocab_size:
+            rows = target.head.weight[: drafter.config.shortlist]
+            self.common_head = x86.packed(rows) if linears and x86.can_pack(rows) else partial(F.linear, weight=rows)
+        self.codebooks = drafter.candidate_selector.codebooks() if drafter.candidate_selector else None
 
     def __enter__(self) -> None:
-        for linear, forward in self.linears.items():
-            vars(linear)["forward"] = forward
+        for module, forward in (self.forwards | self.compiled_layers).items():
+            vars(module)["forward"] = forward
 
     def __exit__(self, *_: object) -> None:
-        for linear in self.linears:
-            del vars(linear)["forward"]
+        for module in self.forwards | self.compiled_layers:
+            del vars(module)["forward"]
 
 
-_kept: WeakKeyDictionary[nn.Module, Packed] = WeakKeyDictionary()
+def drafter_checksum(drafter: Drafter) -> int:
+    """Changes with whatever copies and graphs are made from: weights, their addresses, hooks and settings."""
+    target = drafter.target
+    tensors = [*drafter.parameters(), *drafter.buffers()]
+    addresses = [tensor.data_ptr() for tensor in (*tensors, target.head.weight, target.embedding.weight)]
+    head_norm = float(target.head.weight[: drafter.config.shortlist].float().norm())
+    settings = attributes([*drafter.modules(), drafter.config])
+    return hash((weights_checksum(tensors), *addresses, head_norm, *settings, *_packable_linears(drafter)))
 
 
-def packed(drafter: Any) -> Packed:
-    """The last text's copies if no weight has changed since, and else new ones.
-
-    Nothing is packed for a drafter in training mode, whose weights may change at any moment, or for compiled graphs.
-    """
-    target, linears = drafter.target, []
-    if not (drafter.training or target.compile):
-        linears = [module for module in drafter.modules() if _is_plain(module) and can_pack(module.weight)]
-    head = target.head.weight[: drafter.config.shortlist]
-    weights = weights_checksum([*drafter.parameters(), *drafter.buffers()])
-    key = hash((weights, *linears, head.shape, float(head.float().norm())))
-    if drafter not in _kept or _kept[drafter].key != key:
-        _kept[drafter] = Packed(drafter, linears, key)
-    return _kept[drafter]
+def _packable_linears(drafter: Drafter) -> list[nn.Linear]:
+    """None in training mode, where weights may change at any moment, and none for the compiler."""
+    if drafter.training or drafter.target.compile:
+        return []
+    linears = [module for module in drafter.modules() if type(module) is nn.Linear]  # a subclass may do anything
+    return [linear for linear in linears if _is_untouched(linear) and x86.can_pack(linear.weight)]
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """A subclass, a parametrisation, a pre-hook or a replaced forward may multiply by something else than `.weight`."""
-    return type(module) is nn.Linear and "forward" not in vars(module) and not module._forward_pre_hooks
+def _is_untouched(module: nn.Module) -> bool:
+    """With a pre-hook or a replaced forward, a layer may multiply by something else than `.weight`."""
+    return "forward" not in vars(module) and not module._forward_pre_hooks

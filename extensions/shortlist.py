@@ -31,24 +31,15 @@ def training_head(target: Target, size: int, row: Tensor, generator: torch.Gener
     return PartialHead(tokens, target.head.weight[tokens])
 
 
-class Shortlist:
-    """Follows one text. `common` is the head for the first ids, which are all ids if the drafter has no shortlist."""
+def rare_tokens(size: int, text: Iterable[int]) -> set[int]:
+    """Those of a text that a shortlist of this size lacks."""
+    return {token for token in text if token >= size}
 
-    def __init__(self, drafter: Any, common: Callable | None, text: Iterable[int]) -> None:
-        self.drafter, self.common = drafter, common
-        self.size = drafter.config.shortlist or drafter.config.vocab_size
-        self.rare: set[int] = set()
-        self.extend(text)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        self.rare.update(token for token in tokens if token >= self.size)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[slots, V], with -inf for the tokens that are left out."""
-        drafter, target = self.drafter, self.drafter.target
-        logits = drafter.logits(hidden, self.common or target.decoding_head)
-        if self.size >= drafter.config.vocab_size:
-            return logits
-        rare = send(torch.tensor(list(self.rare), dtype=torch.long), hidden.device)
-        logits = F.pad(logits, (0, drafter.config.vocab_size - self.size), value=-torch.inf)
-        return logits.index_copy_(1, rare, drafter.logits(hidden, PartialHead(rare, target.head.weight[rare])))
+def shortlist_logits(drafter: Any, hidden: Tensor, common_head: Callable, rare: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits [slots, n] for the first ids and then for `rare`, where 0 is padding, and the token of each column."""
+    size = drafter.config.shortlist
+    common_logits = drafter.logits(hidden, common_head)
+    rare_logits = drafter.logits(hidden, PartialHead(rare, drafter.target.head.weight[rare]))
+    logits = torch.cat([common_logits, rare_logits.masked_fill(rare == 0, -torch.inf)], dim=1)
+    return logits, torch.cat([torch.arange(size, device=rare.device), rare])

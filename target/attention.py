@@ -1,4 +1,4 @@
-"""Attention over a tree: each node sees the past and its own ancestors, in a preallocated cache."""
+"""Attention over a tree: each node sees the past and its own ancestors, in a preallocated KV cache."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from target.x86 import attend_by_heads, suits
+
+Rows = slice | Tensor  # of the caches, which have a row for each sequence
 
 
 def without_cudnn(device: torch.device) -> AbstractContextManager:
@@ -26,34 +28,41 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, 
 class TreePass:
     """What the layers share in one pass: N nodes, root first and parents before children, in each of B rows."""
 
-    def __init__(self, positions: Tensor, ancestors: Tensor, rows: slice, span: int, start: int | None = None) -> None:
+    def __init__(self, positions: Tensor, ancestors: Tensor, rows: Rows, span: int, start: int | None = None) -> None:
+        """`rows` is a slice from row 0, unless `start` is given."""
+        batch, nodes = positions.shape
         self.positions = positions  # [B, N]; the root's position is also the length of the past
         self.ancestors = ancestors  # [N, N], true where column j is node i or an ancestor of it
-        self.rows = rows  # the B rows of the cache
-        self.span = span  # how much of the cache is read
-        self.start = start  # the root's position, if there is one row and the pass is no graph
-        batch, nodes = (torch.arange(size, device=positions.device) for size in positions.shape)
-        self.each_row, self.entries = batch[:, None], positions[:, :1] + nodes  # where the nodes are cached
-        self.masks: dict[int | None, Tensor] = {}
-        self.turns: Tensor | None = None  # RoPE, as the fast path wants it
-        self.moves: tuple[Tensor, Tensor] | None = None  # of a commit: the entries that it keeps, and their new places
+        self.rows = rows  # the B rows of the caches
+        self.span = span  # how much of a KV cache is read
+        self.start = start  # the root's position, if there is one row and Python may know its length
+        self.row_ids = rows if isinstance(rows, Tensor) else torch.arange(batch, device=positions.device)
+        self.entries = positions[:, :1] + torch.arange(nodes, device=positions.device)  # where the nodes are cached
+        self.masks: dict[int | None, Tensor] = {}  # by window, for all the layers that have it
+        self.rotation: Tensor | None = None  # RoPE, as the fast path wants it
+        self.turns: Tensor | None = None
+        self.terms: list[Any] = []  # what each DeltaNet layer needs for a commit
 
     def first(self, window: int | None) -> int:
         """No node sees an entry before this one."""
-        return 0 if window is None or self.start is None else max(0, self.start - window + 1)
+        if window is None or self.start is None:
+            return 0
+        return max(0, self.start - window + 1)
 
-    def mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
-        """The additive mask [B, 1, group * N, span - first], made once for all the layers with this window."""
-        if window not in self.masks:
-            (rows, nodes), entries = self.positions.shape, self.entries - self.first(window)
-            index = torch.arange(self.first(window), self.span, device=self.positions.device).expand(rows, -1)
-            past = (index < self.positions[:, :1])[:, None].expand(-1, nodes, -1)
-            visible = past.scatter(2, entries[:, None].expand(-1, nodes, -1), self.ancestors.expand(rows, -1, -1))
-            if window is not None:  # by position: a node's place in the cache says nothing of its depth
-                key_positions = index.scatter(1, entries, self.positions)
-                visible = visible & (self.positions[:, :, None] - key_positions[:, None] < window)
-            self.masks[window] = torch.where(visible, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
-        return self.masks[window]
+    def add_mask(self, window: int | None, group: int, dtype: torch.dtype) -> None:
+        """Make the additive mask [B, 1, group * N, span - first]. `group` query heads share each key head."""
+        batch, nodes = self.positions.shape
+        first = self.first(window)
+        columns = torch.arange(first, self.span, device=self.positions.device).expand(batch, -1)
+        node_columns = self.entries - first
+        is_past = columns < self.positions[:, :1]
+        visible = is_past[:, None].expand(-1, nodes, -1)
+        visible = visible.scatter(2, node_columns[:, None].expand(-1, nodes, -1), self.ancestors.expand(batch, -1, -1))
+        if window is not None:  # by position: a node's place in the cache says nothing of its depth
+            key_positions = columns.scatter(1, node_columns, self.positions)
+            visible = visible & (self.positions[:, :, None] - key_positions[:, None] < window)
+        additive = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        self.masks[window] = additive.repeat(1, group, 1)[:, None]
 
 
 class AttentionCache(nn.Module):
@@ -61,44 +70,56 @@ class AttentionCache(nn.Module):
 
     entries: Tensor  # [rows, keys' heads then values' heads, capacity, head size]
 
-    def __init__(self, key: Tensor, rows: int, window: int | None, **options: Any) -> None:
+    def __init__(self, query: Tensor, key: Tensor, rows: int, window: int | None, **options: Any) -> None:
         super().__init__()
-        self.register_buffer("entries", key.new_zeros(rows, 2 * key.shape[1], 0, key.shape[3]))
-        self.window, self.scale = window, options.get("scaling") or key.shape[3] ** -0.5
-        self.softcap, self.sinks = options.get("softcap"), options.get("s_aux")
+        _, key_heads, _, head_size = key.shape
+        self.register_buffer("entries", key.new_zeros(rows, 2 * key_heads, 0, head_size))
+        self.window = window
+        self.group = query.shape[1] // key_heads
+        self.query_dtype = query.dtype
+        self.scale = options.get("scaling") or head_size**-0.5
+        self.softcap = options.get("softcap")
+        self.sinks = options.get("s_aux")  # a score for each head, which takes its share of attention and has no value
 
-    def grow(self, capacity: int) -> None:
+    def resize(self, capacity: int) -> None:
         self.entries = F.pad(self.entries, (0, 0, 0, capacity - self.entries.shape[2]))
 
     def attend(self, query: Tensor, key_value: Tensor, tree: TreePass) -> Tensor:
         """Cache the nodes' keys and values, then attend: [B, heads, N, size] -> [B, N, heads, size]."""
-        cached = self.entries[tree.rows]
+        entries = self.entries
         if tree.start is None:
-            cached.transpose(1, 2).index_put_((tree.each_row, tree.entries), key_value.transpose(1, 2))
+            entries.transpose(1, 2).index_put_((tree.row_ids[:, None], tree.entries), key_value.transpose(1, 2))
         else:
-            cached[:, :, tree.start : tree.span] = key_value
-        keys, values = cached[:, :, tree.first(self.window) : tree.span].chunk(2, dim=1)
+            entries[tree.rows, :, tree.start : tree.span] = key_value
+        keys, values = entries[tree.rows, :, tree.first(self.window) : tree.span].chunk(2, dim=1)
+
         # Query heads that share a key head are stacked as extra queries, so that the cache is read once, uncopied.
         stacked = query.reshape(*keys.shape[:2], -1, query.shape[-1])
-        mask = tree.mask(self.window, query.shape[1] // keys.shape[1], query.dtype)
-        if self.softcap is None and self.sinks is None:
-            if tree.start is not None and self.window is None and suits(stacked, tree.span):
-                mixed = attend_by_heads(stacked[0], cached[0], mask[0, 0], tree.start, self.scale)
-            else:
-                mixed = sdpa(stacked, keys, values, mask, scale=self.scale)
-            return mixed.reshape(query.shape).transpose(1, 2)
-        scores = (stacked @ keys.mT).float() * self.scale
-        scores = mask + (scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap)
-        total = scores.logsumexp(-1, keepdim=True)
-        if self.sinks is not None:  # a score for each head, which takes its share of attention and has no value
-            total = total.logaddexp(self.sinks.float().repeat_interleave(query.shape[2]).view(keys.shape[1], -1, 1))
-        return ((scores - total).exp().to(values.dtype) @ values).reshape(query.shape).transpose(1, 2)
+        mask = tree.masks[self.window]
+        if self.softcap is not None or self.sinks is not None:
+            mixed = self._attend_by_hand(stacked, keys, values, mask)
+        elif tree.start is not None and self.window is None and suits(stacked, tree.span):
+            mixed = attend_by_heads(stacked[0], entries[tree.rows][0], mask[0, 0], tree.start, self.scale)
+        else:
+            mixed = sdpa(stacked, keys, values, mask, scale=self.scale)
+        return mixed.reshape(query.shape).transpose(1, 2)
 
-    def commit(self, tree: TreePass, path: Tensor | None) -> None:
-        """Close the gaps that the rejected nodes leave. A whole chain (no path) is in place already."""
-        if path is not None:
-            kept, places = tree.moves = tree.moves or (tree.entries[0, path], tree.entries[0, : len(path)])
-            self.entries.index_copy_(2, places, self.entries.index_select(2, kept))
+    def _attend_by_hand(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """SDPA has neither a soft cap nor sinks."""
+        scores = (queries @ keys.mT).float() * self.scale
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        scores = scores + mask
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:
+            nodes = queries.shape[2] // self.group
+            sinks = self.sinks.float().repeat_interleave(nodes)
+            total = total.logaddexp(sinks.view(keys.shape[1], -1, 1))
+        return (scores - total).exp().to(values.dtype) @ values
+
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy some entries to other places, to close the gaps that rejected nodes leave."""
+        self.entries.index_copy_(2, destinations, self.entries.index_select(2, sources))
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tree: TreePass, **__: Any) -> tuple:
@@ -106,18 +127,20 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tr
     size = value.shape[-1]
     if size != key.shape[-1]:  # DeepSeek's values are narrower than its keys
         value = F.pad(value, (0, key.shape[-1] - size))
-    return module.tree_cache.attend(query, torch.cat([key, value], dim=1), tree)[..., :size].contiguous(), None
+    mixed = module.tree_cache.attend(query, torch.cat([key, value], dim=1), tree)
+    return mixed[..., :size].contiguous(), None
 
 
 def _survey(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> tuple:
-    """Called in its place once, with the window's length for a mask. Gives the layer the cache that it asks for."""
+    """Called in place of SDPA once, to give the layer the cache that it asks for. The mask is its window's length."""
     if not isinstance(attention_mask, int | None):
         raise NotImplementedError("it makes its own attention mask")
-    module.tree_cache = AttentionCache(key, window=attention_mask, **options)
+    module.tree_cache = AttentionCache(query, key, window=attention_mask, **options)
     return query.new_zeros(1, 1, query.shape[1], value.shape[-1]), None
 
 
-SURVEY, TREE = "nanodflash_survey", "nanodflash_tree"
+SURVEY = "nanodflash_survey"
+TREE = "nanodflash_tree"
 AttentionInterface.register(TREE, _attend)
 AttentionInterface.register(SURVEY, _survey)
 AttentionMaskInterface.register(SURVEY, lambda local_size=None, **_: local_size)

@@ -1,21 +1,38 @@
 """Plain decoding of many prompts at once, for writing data. A finished row makes room for the next prompt."""
 
 import math
-from os.path import commonprefix
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.devices import send
-from target.decoder import Taps
-from target.deltanet import Backlog, TreeDeltaNet
-from target.inspection import is_plain
-from target.sampling import Sampler
+from common.graphs import pad_rows
+from target.decoder import Taps, shared_length
+from target.deltanet import Backlog
+from target.sampling import Sampler, pick_together
 from target.target import Target
 
-GRAPHED = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text")  # their passes never wait for the host, as experts do
-SPAN_STEP = 256  # a GPU reads its caches to a multiple of this length, and keeps a graph for each
+SPAN_STEP = 256  # a graph reads the caches to a multiple of this length
+WORTH_SHARING = 16  # tokens; a prompt that shares this many with a waiting one lets that one go first
+
+
+@dataclass
+class Text:
+    key: Any
+    sampler: Sampler
+    keep: bool  # whether its hidden states go to `target.kept`
+    cached: int  # how many of its tokens are in the caches
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sampler.prompt + self.sampler.answer
+
+    @property
+    def unread(self) -> list[int]:
+        """What is left to prefill. The prompt's last token goes through a step, with the other rows'."""
+        return self.sampler.prompt[self.cached : -1]
 
 
 class Batch:
@@ -24,23 +41,21 @@ class Batch:
     @torch.inference_mode()
     def __init__(self, target: Target, rows: int, capacity: int) -> None:
         self.target = target
+        self.size = rows
         self.decoder = target.batch_decoder(rows)
         self.decoder.reserve(capacity)
-        self.rows: dict[int, tuple[Any, Sampler, bool]] = {}  # by row of the caches: a key, its text, and `keep`
-        self.left: dict[int, Sampler] = {}  # the texts that the last step finished, whose caches still stand
-        self.inputs = torch.zeros(2, rows, 1, dtype=torch.long, device=target.device)  # tokens, and their positions
+        self.graphs = target.new_graphs(pooled=True)
+        self.rows: dict[int, Text] = {}  # by row of the caches
+        self.finished: dict[int, Text] = {}  # by the last step; their caches still stand
         self.steps = 0
         self.backlogs = []
-        for cache in self.decoder.caches:
-            if isinstance(cache, TreeDeltaNet):
-                cache.backlog = Backlog(cache.state)
-                self.backlogs.append(cache.backlog)
-        self.graphed = target.device.type == "cuda" and target.config.model_type in GRAPHED and is_plain(target.body)
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by span, each with its logits
-        self.kept = None if self.graphed else target.kept
+        for layer in self.decoder.recurrent:
+            layer.backlog = Backlog(layer.state)
+            self.backlogs.append(layer.backlog)
+        self.kept = None if target.device.type == "cuda" else target.kept  # a GPU has no room for the states
         if self.kept:
-            self.taps, width = Taps(self.decoder.body, self.kept.layer_ids), target.head.weight.shape[1]
-            self.states = target.head.weight.new_empty(rows, capacity, (len(self.kept.layer_ids) + 1) * width)
+            self.taps = Taps(self.decoder.body, self.kept.layer_ids)
+            self.states = target.head.weight.new_empty(rows, capacity, self.kept.width)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,86 +72,120 @@ class Batch:
         keep: bool = True,
         **options: Any,
     ) -> None:
-        """Take a prompt into a free row. Its last token goes through the next step with the other rows'.
-
-        With `keep`, the finished text's hidden states go to `target.kept`, if there is one.
-        """
-        source, start = self._longest_match(prompt_ids[:-1])
-        row = source if source in self.left else min(set(range(len(self) + 1)) - set(self.rows))
-        self.left.pop(row, None)
-        self._settle(slice(row, row + 1))  # or the last text's terms would outlive its state
-        if start and source != row:
-            self._move(source, row)
-        for hidden in self.decoder.prefill(torch.tensor(prompt_ids, device=self.target.device)[start:-1], row, start):
-            self._settle(slice(row, row + 1))
-            if self.kept:
-                self.states[row, start : start + len(hidden)] = self._tapped(hidden[None])[0]
-            start += len(hidden)
-        text = Sampler(self.target, prompt_ids, max_new_tokens, temperature, seed, top_k, **options)
-        self.rows[row] = key, text, keep
+        """Take a prompt into a free row, where it waits for the next step. `options` are a Sampler's."""
+        sampler = Sampler(self.target, prompt_ids, max_new_tokens, temperature, seed, top_k, **options)
+        source, shared = self._longest_match(sampler.prompt[:-1])
+        row = source if source in self.finished else min(set(range(len(self) + 1)) - set(self.rows))
+        self.finished.pop(row, None)
+        if shared and source != row:
+            self._copy_row(source, row, shared)
+        self.rows[row] = Text(key, sampler, keep, cached=shared)
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Any, list[int]]]:
         """Add a token to each row. Returns the key and the answer of each row that is finished."""
+        self.prefill()
         self._close_gaps()
-        texts = [self.rows[row][1] for row in range(len(self))]
-        positions = [len(text.prompt) + len(text.answer) - 1 for text in texts]
-        idle = [0] * (self.inputs.shape[1] - len(texts))
-        tokens = [(text.answer or text.prompt)[-1] for text in texts]
-        self.inputs.copy_(send(torch.tensor([tokens + idle, positions + idle])[..., None], self.target.device))
-        span = max(positions) + 1
-        logits = self._replay(span) if self.graphed else self._logits(len(texts), span)
+        texts = [self.rows[row] for row in range(len(self))]
+        logits = self._run_step(texts)
         self.steps += 1
         if self.steps % Backlog.LENGTH == 0:
             self._settle(slice(len(texts)))
 
-        best = logits.argmax(-1)
-        picks = [
-            best[row] if text.greedy and text.stateless else text.choose(logits[row]) for row, text in enumerate(texts)
-        ]
-        for text, token in zip(texts, torch.cat(picks).tolist(), strict=True):
-            text.add(token)
-        self.left = {row: texts[row] for row in reversed(range(len(texts))) if not texts[row].room}
-        for row, text in self.left.items():
-            if self.kept and self.rows[row][2]:
-                self.kept.add(text.prompt + text.answer, self.states[row, : positions[row] + 1])
-        return [(self.rows.pop(row)[0], text.answer) for row, text in self.left.items()]
+        tokens = pick_together([text.sampler for text in texts], logits)
+        self.finished = {}
+        for row, (text, token) in enumerate(zip(texts, tokens, strict=True)):
+            text.cached += 1
+            text.sampler.add(token)
+            if not text.sampler.room:
+                self.finished[row] = self.rows.pop(row)
+                if self.kept and text.keep:
+                    self.kept.add(text.tokens, self.states[row])
+        return [(text.key, text.sampler.answer) for text in reversed(self.finished.values())]
+
+    @torch.inference_mode()
+    def prefill(self) -> None:
+        """Run the prompts that wait, as many to a pass as it holds."""
+        for row, text in self.rows.items():
+            if text.cached == 0 and self.backlogs:  # the last text's recurrent state must go
+                self._settle(slice(row, row + 1))
+                self.decoder.forget(row)
+        while waiting := [row for row, text in self.rows.items() if text.unread]:
+            waiting.sort(key=lambda row: -len(self.rows[row].unread))
+            room = self.decoder.chunk_length(max(len(self.rows[row].sampler.prompt) for row in waiting))
+            width = min(room, len(self.rows[waiting[0]].unread))
+            suited = [row for row in waiting if self._can_pad(self.rows[row], width)]
+            self._prefill_rows(suited[: room // width], width)
+
+    def _can_pad(self, text: Text, width: int) -> bool:
+        """A GPU would rather pad than launch another pass. A CPU pays for each token."""
+        fits = text.cached + width <= self.decoder.capacity
+        return fits and (self.target.device.type == "cuda" or 2 * len(text.unread) >= width)
+
+    def _prefill_rows(self, rows: list[int], width: int) -> None:
+        """One pass over the next `width` tokens of these rows. Padding goes on the right, where nothing reads it."""
+        texts = [self.rows[row] for row in rows]
+        chunks = [text.unread[:width] for text in texts]
+        tokens = torch.tensor([chunk + [0] * (width - len(chunk)) for chunk in chunks])
+        positions = torch.tensor([text.cached for text in texts])[:, None] + torch.arange(width)
+        span = int(positions.max()) + 1
+        tokens, positions, row_ids = (
+            send(each, self.target.device) for each in (tokens, positions, torch.tensor(rows))
+        )
+        chain = positions[0, :, None] >= positions[0]
+        hidden = self.decoder(tokens, positions, chain, row_ids, span)
+        self.decoder.commit_chains([len(chunk) for chunk in chunks])
+        self._keep_states(hidden)
+        for text, chunk in zip(texts, chunks, strict=True):
+            text.cached += len(chunk)
+
+    def _run_step(self, texts: list[Text]) -> Tensor:
+        """The logits [rows, V] after each text's last token. A graph runs the idle rows too."""
+        inputs = torch.tensor([[(text.sampler.answer or text.sampler.prompt)[-1], text.cached] for text in texts])
+        span = max(text.cached for text in texts) + 1
+        if self.graphs.fixed_shapes:
+            inputs = pad_rows(inputs, self.size)
+            span = min(math.ceil(span / SPAN_STEP) * SPAN_STEP, self.decoder.capacity)
+
+        def one_token(inputs: Tensor) -> tuple[Tensor]:
+            tokens, positions = inputs.split(1, dim=1)
+            sees_itself = tokens.new_ones(1, 1, dtype=torch.bool)
+            hidden = self.decoder(tokens, positions, sees_itself, slice(len(inputs)), span)
+            for layer, terms in zip(self.decoder.recurrent, self.decoder.tree.terms, strict=True):
+                layer.commit_to_backlog(self.decoder.tree, terms)
+            self._keep_states(hidden)
+            return (self.target.cap(self.decoder.head(hidden[:, 0])),)
+
+        [logits] = self.graphs.run(
+            "step", one_token, inputs, key=span, writes=self._changed_by_a_step, watch=self.decoder.body.modules
+        )
+        return logits[: len(texts)]
+
+    def _changed_by_a_step(self) -> list[Tensor]:
+        """But for keys and values, which are the same however often a step runs."""
+        recent = [layer.recent for layer in self.decoder.recurrent]
+        return recent + [tensor for backlog in self.backlogs for tensor in (backlog.fade, backlog.updates)]
+
+    def _keep_states(self, hidden: Tensor) -> None:
+        if self.kept:
+            tree = self.decoder.tree
+            self.states[tree.row_ids[:, None], tree.entries] = torch.cat([self.taps.take(hidden), hidden], dim=-1)
 
     def _longest_match(self, prompt: list[int]) -> tuple[int, int]:
         """The row whose caches hold most of this prompt's start, and how much. A recurrent layer cannot go back."""
-        texts = {} if self.backlogs else self.left | {row: text for row, (_, text, _) in self.rows.items()}
-        shared = {row: len(commonprefix([prompt, (text.prompt + text.answer)[:-1]])) for row, text in texts.items()}  # type: ignore[list-item]
-        return max(shared.items(), key=lambda match: match[1], default=(-1, 0))
+        texts = self.finished | self.rows
+        if self.decoder.recurrent or not texts:
+            return -1, 0
+        shared = {row: shared_length(prompt, text.tokens[:-1]) for row, text in texts.items()}
+        if max(shared.values()) >= WORTH_SHARING + max(min(shared[row], texts[row].cached) for row in texts):
+            self.prefill()
+        usable = {row: min(shared[row], texts[row].cached) for row in texts}
+        return max(usable.items(), key=lambda match: match[1])
 
-    def _tapped(self, hidden: Tensor) -> Tensor:
-        return torch.cat([self.taps.take(hidden), hidden], dim=-1)
-
-    def _move(self, source: int, row: int) -> None:
-        self.decoder.move(source, row)
+    def _copy_row(self, source: int, destination: int, length: int) -> None:
+        self.decoder.copy_row(source, destination, length)
         if self.kept:
-            self.states[row] = self.states[source]
-
-    def _logits(self, rows: int, span: int) -> Tensor:
-        """Put the first rows' inputs through the target: [rows, 1, V]."""
-        tokens, positions = self.inputs[:, :rows]
-        hidden = self.decoder(tokens, positions, tokens.new_ones(1, 1, dtype=torch.bool), slice(rows), span)
-        self.decoder.commit()
-        if self.kept:
-            self.states[range(rows), positions[:, 0]] = self._tapped(hidden)[:, 0]
-        return self.target.cap(self.decoder.head(hidden))
-
-    def _replay(self, span: int) -> Tensor:
-        """The same for all rows, as a CUDA graph: Python takes longer to launch a pass than a GPU to run it."""
-        rows, span = self.inputs.shape[1], min(math.ceil(span / SPAN_STEP) * SPAN_STEP, self.decoder.capacity)
-        if span in self.graphs:
-            graph, logits = self.graphs[span]
-            graph.replay()
-            return logits
-        logits = self._logits(rows, span)  # the warm-up is the step itself, as recording runs nothing
-        pool = next((other.pool() for other, _ in self.graphs.values()), None)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"):
-            self.graphs[span] = graph, self._logits(rows, span)
-        return logits
+            self.states[destination, :length] = self.states[source, :length]
 
     def _close_gaps(self) -> None:
         """Keep the rows in use together. While prompts keep coming they fill the gaps, and nothing moves."""
@@ -144,7 +193,7 @@ class Batch:
             last = max(self.rows)
             self._settle(slice(gap, gap + 1))
             self._settle(slice(last, last + 1))
-            self._move(last, gap)
+            self._copy_row(last, gap, self.rows[last].cached)
             self.rows[gap] = self.rows.pop(last)
 
     def _settle(self, rows: slice) -> None:

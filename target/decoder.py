@@ -1,25 +1,28 @@
 """The target's own layers, rewired to run trees on preallocated caches."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from common.devices import free_memory, send
+from common.graphs import compiled
 from common.messages import Refusal, say
-from target.attention import SURVEY, TREE, AttentionCache, TreePass
+from target.attention import SURVEY, TREE, AttentionCache, Rows, TreePass
 from target.check import TREE_DIFFERS, Reference, tree_pass_agrees
 from target.deltanet import TreeDeltaNet
 from target.fast import Packs, speed_up
 from target.inspection import hooks_of, is_quantised
 from target.x86 import can_pack
 
-PREFILL_CHUNK = 256  # prompt tokens a pass: bounds the masks, and DeltaNet's solve
+# Prompt tokens a pass. A GPU takes many, since it pays for each pass's Python.
+PREFILL_CHUNK = 256
+GPU_CHUNK = 8192
+DELTANET_CHUNK = 1024  # the solve grows as the square, and beyond this outweighs the layer's products
 
 
 def capacity_for(length: int) -> int:
@@ -27,9 +30,18 @@ def capacity_for(length: int) -> int:
     return max(1024, 1 << (length - 1).bit_length())
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two texts have in common at their start."""
+    for index, (mine, theirs) in enumerate(zip(first, second, strict=False)):
+        if mine != theirs:
+            return index
+    return min(len(first), len(second))
+
+
 def copy_sharing_weights(module: Any, sharing: Sequence[object] = ()) -> Any:
-    """A copy that shares the module's tensors, and whose layers can be swapped without touching the original."""
-    return copy.deepcopy(module, {id(kept): kept for kept in (*module.parameters(), *module.buffers(), *sharing)})
+    """A copy whose layers can be swapped without touching the original. It shares the tensors, and `sharing`."""
+    shared = (*module.parameters(), *module.buffers(), *sharing)
+    return copy.deepcopy(module, {id(each): each for each in shared})
 
 
 def layers_of(body: Any) -> Any:
@@ -60,130 +72,155 @@ class Taps:
 
 
 class Decoder(nn.Module):
-    """A twin of the target's body and head, with caches for `rows` sequences."""
+    """A copy of the target's body and head, with caches for `rows` sequences."""
+
+    tree: TreePass  # the last pass, which `commit` keeps a part of
 
     def __init__(self, model: Reference, rows: int = 1, packs: Packs | None = None) -> None:
         """With `packs`, an x86 CPU takes the fast path."""
         super().__init__()
-        body, head = model.body, model.head
-        self._rewire(body, head, rows)
-        if packs is not None and can_pack(head.weight) and not is_quantised(body):
-            with suppress(Exception):  # as when a layer reads the weight of a linear layer that is now packed
-                self.head = speed_up(self.body, body, head, packs)
-                if tree_pass_agrees(self, model):
-                    return
-            packs.clear()
-            self._rewire(body, head, rows)
-            if not tree_pass_agrees(self, model):
-                raise Refusal(f"cannot use this target: {TREE_DIFFERS}")
-            say("the packed layers differ from this target's own: decoding with its own, which is slower")
+        self._rewire(model, rows)
+        if packs is None or not can_pack(model.head.weight) or is_quantised(model.body):
+            return
+        with suppress(Exception):  # as when a layer reads the weight of a linear layer that is now packed
+            self.head = speed_up(self.body, model.body, model.head, packs)
+            if tree_pass_agrees(self, model):
+                return
+        packs.clear()
+        self._rewire(model, rows)
+        if not tree_pass_agrees(self, model):
+            raise Refusal(f"cannot use this target: {TREE_DIFFERS}")
+        say("the packed layers differ from this target's own: decoding with its own, which is slower")
 
     @torch.no_grad()
-    def _rewire(self, body: Any, head: Any, rows: int) -> None:
-        leaves = [part for part in body.modules() if not any(part.children())]  # some keep more than their parameters
-        hooks = [hook for part in body.modules() for hook in hooks_of(part)]
-        self.body, self.head, self.capacity = copy_sharing_weights(body, sharing=[*leaves, *hooks]), head, 0
+    def _rewire(self, model: Reference, rows: int) -> None:
+        """Copy the body, and give each of its attention and DeltaNet layers a cache."""
+        parts = list(model.body.modules())
+        leaves = [part for part in parts if not any(part.children())]  # some keep more than their parameters
+        hooks = [hook for part in parts for hook in hooks_of(part)]
+        self.body = copy_sharing_weights(model.body, sharing=[*leaves, *hooks])
+        self.head = model.head
+        self.device = model.head.weight.device
+        self.capacity = 0
         for layer in layers_of(self.body):
             if hasattr(layer, "linear_attn"):
                 layer.linear_attn = TreeDeltaNet(layer.linear_attn, rows)
-        zero = torch.zeros(1, 1, dtype=torch.long, device=head.weight.device)
+
+        # In a pass over one token, each attention layer shows its shapes and its window.
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         self.body.config._attn_implementation = SURVEY
         self.body(input_ids=zero, use_cache=False, tree=TreePass(zero, zero == 0, slice(1), 1), rows=rows)
         self.body.config._attn_implementation = TREE
-        self.caches = [part for part in self.body.modules() if isinstance(part, AttentionCache | TreeDeltaNet)]
-        for cache in self.caches:
-            if isinstance(cache, AttentionCache) and body.config._attn_implementation == "sdpa":
-                cache.softcap = None  # as the model itself then leaves it out
+
+        self.attention = [part for part in self.body.modules() if isinstance(part, AttentionCache)]
+        self.recurrent = [part for part in self.body.modules() if isinstance(part, TreeDeltaNet)]
+        self.caches = [*self.attention, *self.recurrent]
+        self.mask_kinds = {(cache.window, cache.group, cache.query_dtype) for cache in self.attention}
+        for layer in self.recurrent:
+            layer.take_terms()
+        if model.body.config._attn_implementation == "sdpa":  # the model itself then leaves out its soft cap
+            for cache in self.attention:
+                cache.softcap = None
+
+    def compile_layers(self) -> None:
+        """For trees, whose sizes are few. A prompt's passes have any length, and stay eager."""
+
+        def forward(eager: Callable, fast: Callable, *args: Any, tree: TreePass, **kwargs: Any) -> Any:
+            chosen = fast if tree.start is None else eager
+            return chosen(*args, tree=tree, **kwargs)
+
+        for layer in layers_of(self.body):
+            layer.forward = partial(forward, layer.forward, compiled(layer.forward))
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
             self.resize(capacity)
 
     def resize(self, capacity: int) -> None:
-        for cache in self.caches:
-            if isinstance(cache, AttentionCache):
-                cache.grow(capacity)
+        for cache in self.attention:
+            cache.resize(capacity)
         self.capacity = capacity
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, ancestors: Tensor, rows: slice, span: int, start: int | None = None
+        self, tokens: Tensor, positions: Tensor, ancestors: Tensor, rows: Rows, span: int, start: int | None = None
     ) -> Tensor:
         """The last hidden states [B, N, H] of a tree in each row. Nothing is kept until `commit`."""
-        self.tree = TreePass(positions, ancestors, rows, span, start)
-        return self.body(input_ids=tokens, position_ids=positions, use_cache=False, tree=self.tree).last_hidden_state
+        tree = TreePass(positions, ancestors, rows, span, start)
+        for window, group, dtype in self.mask_kinds:
+            tree.add_mask(window, group, dtype)
+        hidden = self.body(input_ids=tokens, position_ids=positions, use_cache=False, tree=tree).last_hidden_state
+        tree.terms = [layer.take_terms() for layer in self.recurrent]
+        self.tree = tree
+        return hidden
 
-    def commit(self, path: Tensor | None = None) -> None:
-        """Keep these nodes of the last pass, or all of them if it was a chain."""
-        for cache in self.caches:
-            cache.commit(self.tree, path)
+    def commit(self, path: Tensor) -> None:
+        """Keep these nodes of the last pass, which had one row."""
+        entries = self.tree.entries[0]
+        sources = entries[path]
+        destinations = entries[: len(path)]
+        for cache in self.attention:
+            cache.move(sources, destinations)
+        self._commit_states(path[-1:])
 
-    def prefill(self, tokens: Tensor, row: int = 0, start: int = 0) -> Iterator[Tensor]:
-        """Run tokens [T] as a chain after a row's first `start`. Yields the last hidden states [n, H] of each chunk."""
-        for cache in self.caches:
-            if isinstance(cache, TreeDeltaNet) and start == 0:
-                cache.state[row] = cache.recent[row] = 0
-        for done in range(0, len(tokens), PREFILL_CHUNK):
-            chunk, first = tokens[done : done + PREFILL_CHUNK], start + done
-            positions = torch.arange(first, first + len(chunk), device=tokens.device)
-            chain = positions[:, None] >= positions
-            hidden = self(chunk[None], positions[None], chain, slice(row, row + 1), first + len(chunk), first)
-            self.commit()
-            yield hidden[0]
+    def commit_chains(self, lengths: Sequence[int]) -> None:
+        """Keep this many first tokens in each row of the last pass. Their keys and values are in place already."""
+        if self.recurrent:
+            self._commit_states(send(torch.tensor(lengths) - 1, self.device))
 
-    def move(self, source: int, row: int) -> None:
-        for cache in self.caches:
-            for buffer in cache.buffers(recurse=False):
-                buffer[row] = buffer[source]
+    def _commit_states(self, nodes: Tensor) -> None:
+        for layer, terms in zip(self.recurrent, self.tree.terms, strict=True):
+            layer.commit(nodes, self.tree, terms)
 
+    def states(self) -> list[Tensor]:
+        """All that the recurrent layers hold."""
+        return [tensor for layer in self.recurrent for tensor in (layer.state, layer.recent)]
 
-# ---------------------------------------------------------------------------------------------------------------------
-# The text that the caches hold, so that a prompt which begins with it does not pay for it again.
-#
-# Attention can go back to any token. A recurrent layer cannot, so its state is copied at a few places. Most lie shortly
-# before a prompt's end: there a template rewrites the last turn, and there a new question parts from the last one.
+    def states_after(self, length: int) -> list[Tensor]:
+        """Copies of what `states` would give, had this many tokens of the last pass been committed."""
+        node = send(torch.tensor([length - 1]), self.device)
+        states = []
+        for layer, terms in zip(self.recurrent, self.tree.terms, strict=True):
+            state = layer.state.clone()
+            recent = layer.step_to(node, self.tree, terms, state)
+            states += [state, recent.clone()]
+        return states
 
-BEFORE_END = (16, 48, 128, 384, 1024)  # where a prompt's snapshots lie
-SNAPSHOTS = 2 * len(BEFORE_END)  # at most: the first prompt's, and the newest
+    def forget(self, row: int) -> None:
+        """Before a new text. A KV cache needs nothing, as it is never read past the text's end."""
+        for state in self.states():
+            state[row].zero_()
 
+    def copy_row(self, source: int, destination: int, length: int) -> None:
+        for cache in self.attention:
+            cache.entries[destination, :, :length] = cache.entries[source, :, :length]
+        for state in self.states():
+            state[destination] = state[source]
 
-class History:
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self.recurrent = [cache for cache in decoder.caches if isinstance(cache, TreeDeltaNet)]
-        self.tokens: list[int] = []
-        self.snapshots: dict[int, list[Tensor]] = {}  # by the number of tokens that they have seen
-        self.settled = False  # whether the recurrent state is that after `tokens`, and not halfway through a commit
+    def chunk_length(self, context: int) -> int:
+        """How many tokens one pass may take, of a prompt of this length."""
+        if self.device.type != "cuda":
+            return PREFILL_CHUNK
+        width = self.body.config.hidden_size
+        activations = 128 * width  # these three are generous counts of a token's bytes
+        masks = 48 * context
+        terms = 24 * width * len(self.recurrent)
+        fitting = free_memory(self.device) // 2 // (activations + masks + terms)
+        longest = DELTANET_CHUNK if self.recurrent else GPU_CHUNK
+        return max(PREFILL_CHUNK, min(fitting, longest))
 
-    def prefill(self, prompt: list[int], reuse: int, device: torch.device) -> Iterator[Tensor]:
-        """Run what the caches lack of the prompt, its last token at least. Yields as `Decoder.prefill` does."""
-        shared = len(commonprefix([self.tokens, prompt[: max(0, min(reuse, len(prompt) - 1))]]))  # type: ignore[list-item]
-        start = self._rewind(shared)
-        stops = {shared, *(len(prompt) - distance for distance in BEFORE_END)} if self.recurrent else set()
-        for begin, end in pairwise([start, *sorted(stop for stop in stops if stop > start), len(prompt)]):
-            self._snapshot()
-            self.settled = False
-            yield from self.decoder.prefill(torch.tensor(prompt[begin:end], device=device), start=begin)
-            self.extend(prompt[begin:end])
+    def run_chain(self, tokens: Tensor, start: int) -> Tensor:
+        """The last hidden states [T, H] of tokens [T] that follow the first row's first `start`. Commits nothing."""
+        end = start + len(tokens)
+        positions = torch.arange(start, end, device=self.device)
+        chain = positions[:, None] >= positions
+        return self(tokens[None], positions[None], chain, slice(1), end, start)[0]
 
-    def extend(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self.settled = True
-
-    def _states(self) -> list[Tensor]:
-        return [buffer for cache in self.recurrent for buffer in cache.buffers(recurse=False)]
-
-    def _snapshot(self) -> None:
-        if self.recurrent and self.settled:
-            self.snapshots[len(self.tokens)] = [state.clone() for state in self._states()]
-            if len(self.snapshots) > SNAPSHOTS:
-                del self.snapshots[sorted(self.snapshots)[SNAPSHOTS // 2]]
-
-    def _rewind(self, length: int) -> int:
-        """Go back to this many tokens, or to the last snapshot before them. Returns how many are left."""
-        if not (self.settled and length == len(self.tokens)):
-            self.settled = False
-            self.snapshots = {seen: states for seen, states in self.snapshots.items() if seen <= length}
-            del self.tokens[max(self.snapshots, default=0) if self.recurrent else length :]
-            for state, saved in zip(self._states(), self.snapshots.get(len(self.tokens), ()), strict=False):
-                state.copy_(saved)
-        return len(self.tokens)
+    def prefill(self, tokens: Tensor, start: int = 0) -> Iterator[Tensor]:
+        """Run and keep tokens [T] after the first row's first `start`. Yields each chunk's last hidden states."""
+        if start == 0:
+            self.forget(0)
+        for chunk in tokens.split(self.chunk_length(start + len(tokens))):
+            hidden = self.run_chain(chunk, start)
+            self.commit_chains([len(chunk)])
+            start += len(chunk)
+            yield hidden

@@ -1,4 +1,4 @@
-"""Keyed sampling: the dice for a token depend on the seed and its position, not on what was drawn before.
+"""Keyed sampling: a token's random numbers depend on the seed and its position, not on what was drawn before.
 
 So one seed gives one text, whichever passes the tokens were computed in.
 """
@@ -6,6 +6,7 @@ So one seed gives one text, whichever passes the tokens were computed in.
 import copy
 import operator
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
@@ -16,6 +17,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from common.devices import send
+from common.graphs import pad_rows
 from common.messages import Refusal
 from target.target import Target
 from target.text import StopStrings
@@ -42,66 +45,110 @@ class Sampler:
         logits_processor: Callable | Sequence[Callable] | None = None,
     ) -> None:
         check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
-        self.prompt, self.stop_ids = read_prompt(target, prompt_ids), target.stop_ids
+        self.target = target
+        self.prompt = read_prompt(target, prompt_ids)
         self.answer: list[int] = []
+        self.stop_ids = target.stop_ids
         self.room = min(int(max_new_tokens), target.max_length - len(self.prompt))  # tokens that may still come
-        self.temperature, self.greedy = temperature, temperature < COLDEST
+        self.temperature = temperature
+        self.greedy = temperature < COLDEST
         self.seed = random.getrandbits(63) if seed is None else operator.index(seed)
+        self.ids = send(torch.tensor([self.prompt]), target.device)  # the text, as processors are shown it
 
         # The checkpoint's own rules, such as a repetition penalty, in transformers' order. Our arguments come first.
-        rules = copy.copy(target._model.generation_config)
-        rules.do_sample, rules.temperature = not self.greedy, float(temperature)
-        rules.top_k, rules.top_p, rules.num_beams = int(top_k or 0), top_p, 1
-        rules.min_p = rules.min_p if min_p is None else min_p
-        rules.max_length = len(self.prompt) + self.room
-        rules._eos_token_tensor = torch.tensor(self.stop_ids, device=target.device) if self.stop_ids else None
-        listed = isinstance(logits_processor, Sequence | None)
-        own: Any = transformers.LogitsProcessorList((logits_processor or []) if listed else [logits_processor])  # type: ignore[arg-type]
-        self.ids = torch.tensor([self.prompt], device=target.device)
+        config = copy.copy(target._model.generation_config)
+        config.do_sample = not self.greedy
+        config.num_beams = 1
+        config.temperature = float(temperature)
+        config.top_k = int(top_k or 0)
+        config.top_p = top_p
+        config.min_p = config.min_p if min_p is None else min_p
+        config.max_length = len(self.prompt) + self.room
+        config._eos_token_tensor = send(torch.tensor(self.stop_ids), target.device) if self.stop_ids else None
+        given: Any = logits_processor if isinstance(logits_processor, Sequence | None) else [logits_processor]
+        own = transformers.LogitsProcessorList(given or [])
         self.processors = target._model._get_logits_processor(
-            rules, len(self.prompt), self.ids, logits_processor=own, device=target.device
+            config, len(self.prompt), self.ids, logits_processor=own, device=target.device
         )
         self.stateless = all(type(processor) in WARPERS for processor in self.processors)
-        self.stops = StopStrings(target, rules.stop_strings if stop_strings is None else stop_strings, self.prompt)
+        self.stops = StopStrings(target, config.stop_strings if stop_strings is None else stop_strings, self.prompt)
+
+        # Samplers with the same rule can pick in one call. One with a state has a rule of its own.
+        self.rule: tuple = (id(self),)
+        if self.stateless:
+            self.rule = (self.greedy, *((type(warper), *vars(warper).values()) for warper in self.processors))
 
     def picker(self, logits: Tensor, depths: Sequence[int] = (0,)) -> Callable[[int], int | None]:
         """For a tree's logits [N, V]: a function that makes the target's pick at a node, and adds it to the answer.
 
         It gives None for the token that ends the text, since that leads to no child.
         """
-        at_once = self.stateless and logits.device.type != "cpu"  # one wait for the device
-        picks = self.choose(logits, depths).tolist() if at_once else None
+        picks = None
+        if self.stateless and logits.device.type != "cpu":
+            picks = self._pick_at_all_nodes(logits, depths)
 
         def pick(node: int) -> int | None:
-            token = self.add(picks[node] if picks else int(self.choose(logits[node : node + 1])))
+            token = picks[node] if picks else pick_together([self], logits[node : node + 1])[0]
+            self.add(token)
             return token if self.room else None
 
         return pick
 
-    def choose(self, logits: Tensor, depths: Sequence[int] = (0,)) -> Tensor:
-        """A token for each row of logits [N, V], which lie this far past the text. Many rows only if stateless."""
+    @torch.inference_mode()
+    def _pick_at_all_nodes(self, logits: Tensor, depths: Sequence[int]) -> list[int]:
+        """Most of these picks are never used, but the device is waited for only once."""
+        size = self.target.padded_size(len(logits))
+        inputs = [pad_rows(logits, size)]
+        if not self.greedy:  # a graph cannot seed a generator, so the noise is an input
+            padded_depths = [*depths] + [0] * (size - len(depths))
+            inputs.append(torch.stack([self.noise(depth, logits) for depth in padded_depths]))
+        [picks] = self.target.graphs.run("picks", lambda *each: (self.choose(*each),), *inputs, depends_on=self.rule)
+        return picks.tolist()
+
+    def noise(self, depth: int, logits: Tensor) -> Tensor:
+        """For the token that lies this far past the next."""
+        return gumbel(self.seed, len(self.answer) + depth, logits.shape[-1], logits.device)
+
+    def choose(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
+        """A token for each row of logits [N, V]. Several rows only if stateless."""
         if not self.stateless:
             unseen = self.answer[self.ids.shape[1] - len(self.prompt) :]
-            self.ids = torch.cat([self.ids, self.ids.new_tensor([unseen])], dim=1)
+            self.ids = torch.cat([self.ids, send(torch.tensor([unseen], dtype=torch.long), self.ids.device)], dim=1)
         if self.processors:
             logits = self.processors(self.ids, logits.to(torch.float32, copy=True))
-        if self.greedy:
-            return logits.argmax(-1)
-        # The argmax under Gumbel noise is a sample. Unlike a running sum, it is not upset by rounding in other logits.
-        noise = [gumbel(self.seed, len(self.answer) + depth, logits.shape[-1], logits.device) for depth in depths]
-        return (logits + torch.stack(noise)).argmax(-1)
+        if noise is not None:
+            # The argmax under Gumbel noise is a sample. Unlike a running sum, rounding in other logits cannot move it.
+            logits = logits + noise
+        return logits.max(-1).indices  # on a CPU, several times as fast as argmax
 
-    def add(self, token: int) -> int:
+    def add(self, token: int) -> None:
         self.answer.append(token)
-        self.room = 0 if token in self.stop_ids or self.stops.completed_by(token) else self.room - 1
-        return token
+        has_ended = token in self.stop_ids or self.stops.completed_by(token)
+        self.room = 0 if has_ended else self.room - 1
+
+
+def pick_together(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
+    """The next token of each text, from its row of logits: one call for each rule, and one wait for the device."""
+    by_rule = defaultdict(list)
+    for row, sampler in enumerate(samplers):
+        by_rule[sampler.rule].append(row)
+    order, picks = [], []
+    for rows in by_rule.values():
+        first = samplers[rows[0]]
+        their_logits = logits if len(by_rule) == 1 else logits[send(torch.tensor(rows), logits.device)]
+        noise = None if first.greedy else torch.stack([samplers[row].noise(0, logits) for row in rows])
+        picks.append(first.choose(their_logits, noise))
+        order += rows
+    by_row = dict(zip(order, torch.cat(picks).tolist(), strict=True))
+    return [by_row[row] for row in range(len(samplers))]
 
 
 @lru_cache(maxsize=64)  # a position is asked for by several nodes, and in several rounds
 def gumbel(seed: int, position: int, size: int, device: torch.device) -> Tensor:
     key = int(np.random.SeedSequence([seed % 2**64, position]).generate_state(1)[0])
     uniform = torch.rand(size, generator=torch.Generator(device).manual_seed(key), device=device)
-    return -(-uniform.clamp(min=2**-25).log()).log()  # a uniform of 0 would rule its token out, even the only one left
+    uniform = uniform.clamp(min=2**-25)  # a 0 would rule its token out, even the only one left
+    return -(-uniform.log()).log()
 
 
 def check_sampling(max_new_tokens: Any, temperature: Any, top_k: Any = 0, top_p: Any = 1.0, min_p: Any = None) -> None:
@@ -119,7 +166,8 @@ def check_sampling(max_new_tokens: Any, temperature: Any, top_k: Any = 0, top_p:
 def read_prompt(target: Target, prompt_ids: Any) -> list[int]:
     """From a list, or from a tensor or array of shape [T] or [1, T]."""
     ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else list(prompt_ids)
-    ids = ids[0] if len(ids) == 1 and isinstance(ids[0], list) else ids
+    if len(ids) == 1 and isinstance(ids[0], list):
+        ids = ids[0]
     if not all(isinstance(token, Integral) or torch.is_tensor(token) for token in ids):
         raise Refusal("the prompt is not one list of token ids: give the input_ids of one text")
     if len(ids) == 0:

@@ -1,50 +1,56 @@
 """The target: a frozen Hugging Face model that gives hidden states to learn from, and verifies trees."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from common.devices import has_values, pick_device, pick_dtype, send
+from common.devices import has_values, pick_device, pick_dtype
+from common.graphs import Graphs
 from common.messages import Refusal, refusing_errors
-from target.attention import without_cudnn
+from target.attention import TreePass, without_cudnn
 from target.check import Reference, check_target, own_logits
-from target.decoder import Decoder, History, Taps, capacity_for
+from target.decoder import Decoder, Taps, capacity_for
 from target.fast import Packs
+from target.history import History
 from target.info import TargetInfo, read_info
-from target.inspection import digest, is_quantised, outline, plain_embedding, plain_head, weights_checksum
+from target.inspection import (
+    digest,
+    hooks_of,
+    is_ordinary,
+    is_quantised,
+    logit_scale_of,
+    outline,
+    plain_embedding,
+    plain_head,
+    softcap_of,
+    weights_checksum,
+)
 from target.kept import KeptStates
 from target.load import load_model, tell_limits
+from target.lock import lock_of
 from target.ondisk import bring_in, left_on_disk
-
-_locks: WeakKeyDictionary = WeakKeyDictionary()  # kept apart, so that a target or its drafter can be copied
 
 
 class Target(TargetInfo):
-    """Decodes one sequence at a time: `prefill`, then `verify` and `commit` in turns. `.model` is left untouched."""
+    """Decodes one sequence at a time: `prefill`, then `verify` and `commit` for each round. `.model` is untouched."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, compile: bool = False) -> None:
+    def __init__(self, model: Any, tokenizer: Any = None, compile: bool = False, graphs: bool = True) -> None:
         super().__init__(model.name_or_path, model.config, model.generation_config, tokenizer)
-        self._model, self.compile = model.requires_grad_(False), compile
-        capped = model.config.model_type != "gemma3"  # that wrapper leaves out its text model's cap
-        self.softcap: float | None = getattr(self.config, "final_logit_softcapping", None) if capped else None
-        self._scale = (getattr(self.config, "logit_scale", None) or 1) / getattr(self.config, "logits_scaling", 1)
-        self.costs: dict[int, dict[int, float]] = {}  # for the automatic budget: length -> nodes -> seconds a pass
-        self.kept: KeptStates | None = None  # train.py can set this
-        self.fewest = 0  # nodes that a compiled tree is padded to
-        self.sequence = 0  # counts prefills, so that a loop can tell when another has taken over the cache
+        self._model = model.requires_grad_(False)
+        self.compile = compile
+        self._wants_graphs = graphs
+        self.kept: KeptStates | None = None  # a cache for `hidden_states`
+        self.sequence = 0  # changes whenever the caches are given to another text
         if compile and is_quantised(model):
             raise Refusal(f"target {self.name} is quantised, and its layers do not compile: leave compile off")
-        tell_limits(self.name, model)
         self._adopt()
 
     @classmethod
@@ -54,12 +60,17 @@ class Target(TargetInfo):
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         compile: bool = False,
+        graphs: bool = True,
     ) -> "Target":
         """Load a model or an adapter, from a folder or the hub. `auto` is the accelerator if there is one."""
         device = pick_device(device)
         dtype = pick_dtype(dtype, device)
         info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
-        return cls(load_model(info, device, dtype, lean=not compile), info.tokenizer, compile)
+        model = load_model(info, device, dtype, lean=not compile)
+        return cls(model, info.tokenizer, compile, graphs)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # The model, which may be edited between two texts
 
     @property
     def model(self) -> Any:
@@ -79,46 +90,40 @@ class Target(TargetInfo):
     def _adopt(self) -> None:
         """Take the model as it is now, and check that the teacher and the tree pass compute what it computes."""
         model = self._model.eval()
-        for made in ("identity", "_decoder", "_history", "_run_commit"):
-            vars(self).pop(made, None)
-        self._graphs: dict[Callable, Callable] = {}
-        self.rehearsed: set[tuple] = set()  # the shapes of round whose graphs are made
+        tell_limits(self.name, model)
+        self.softcap = softcap_of(model)
+        self._scale = logit_scale_of(model)
+        for made_from_the_model in ("identity", "decoder", "graphs", "_history", "_taps"):
+            vars(self).pop(made_from_the_model, None)
         advice = f"cannot use {self.name} as a target: its layers do not run a tree. Use another family"
         with refusing_errors(advice), without_cudnn(model.device):
-            real = has_values(next(model.parameters()))
-            logits = own_logits(model) if real else None  # first: some quantised models unpack in their first pass
-            self.body, self.embedding, self.head = model.get_decoder(), plain_embedding(model), plain_head(model)
-            self.device, self.dtype = self.head.weight.device, self.head.weight.dtype
-            self._reference, self._packs = Reference(self.body, self.head), Packs(self.dtype)
+            is_real = has_values(next(model.parameters()))
+            logits = own_logits(model) if is_real else None  # first: some quantised models unpack in their first pass
+            self.body = model.get_decoder()
+            self.embedding = plain_embedding(model)
+            self.head = plain_head(model)
+            self.device = self.head.weight.device
+            self.dtype = self.head.weight.dtype
+            self._reference = Reference(self.body, self.head)
+            self._packs = Packs(self.dtype)
             if logits is not None:
                 check_target(self, Decoder(self._reference), logits, self._reference)
-            self._marks = self._read_marks()
+            self._marks: tuple = self._read_marks()
 
-    def _read_marks(self) -> tuple[int, int]:
+    def _read_marks(self) -> tuple:
+        """Numbers that change with the model. A graph also needs each weight to stay where it is."""
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor.is_cuda and is_ordinary(tensor)]
         with without_cudnn(self.device):
-            return outline(self._model), weights_checksum([*self._model.parameters(), *self._model.buffers()])
+            return outline(self._model), weights_checksum(tensors), addresses
 
-    def _follow_changes(self) -> None:
-        """Renew whatever was made from the model, the caches included, if it has changed since."""
-        marks = self._read_marks()
-        if marks == self._marks:
-            return
-        self.sequence += 1
-        if marks[0] != self._marks[0]:
-            self.costs.clear()
-        elif self.compile and self.head is self._model.get_output_embeddings():  # graphs read the weights in place
-            vars(self).pop("identity", None)
-            self._reference.clear()
-            self._packs.clear()
-            self._history, self._marks = History(self._decoder), marks
-            return
-        self._marks = (0, 0)  # until the check has passed
+    def _follow_changes(self) -> bool:
+        """Renew whatever was made from the model, the caches included, if it has changed. Returns whether it had."""
+        if self._read_marks() == self._marks:
+            return False
+        self._marks = ()  # until the check has passed
         self._adopt()
-
-    @property
-    def lock(self) -> threading.RLock:
-        """Held for a round, since the caches are shared."""
-        return _locks.setdefault(self, threading.RLock())
+        return True
 
     @cached_property
     def identity(self) -> str:
@@ -128,8 +133,14 @@ class Target(TargetInfo):
 
     def cap(self, logits: Tensor) -> Tensor:
         """What the model does to its head's output."""
-        logits = logits if self._scale == 1 else logits * self._scale
-        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Training
 
     @torch.no_grad()
     def hidden_states(
@@ -140,25 +151,46 @@ class Target(TargetInfo):
         Documents run apart, because recurrent layers would carry their state across any mask.
         """
         self.load_weights()
-        documents = input_ids[0].split([input_ids.shape[1]] if lengths is None else [int(n) for n in lengths])
+        sizes = [input_ids.shape[1]] if lengths is None else [int(length) for length in lengths]
+        documents = input_ids[0].split(sizes)
         kept = self.kept if self.kept and self.kept.layer_ids == tuple(layer_ids) else None
-        states: list[Any] = [kept and kept.get(document.tolist()) for document in documents]
-        waiting = sorted((i for i, known in enumerate(states) if known is None), key=lambda i: -len(documents[i]))
-        similar = 0.75 if self.device.type == "cuda" else 1.0  # a GPU would rather pad than launch more passes
-        while waiting:
-            group = [i for i in waiting if len(documents[i]) >= similar * len(documents[waiting[0]])]
-            waiting = waiting[len(group) :]
+        states: list[Any] = [kept.get(document.tolist()) if kept else None for document in documents]
+
+        missing = [i for i, known in enumerate(states) if known is None]
+        for group in self._group_by_length(missing, sizes):
             padded = pad_sequence([documents[i] for i in group], batch_first=True)  # on the right: no mask is needed
-            with self.lock, without_cudnn(self.device), closing(Taps(self.body, layer_ids)) as taps:
+            with lock_of(self), without_cudnn(self.device), closing(Taps(self.body, layer_ids)) as taps:
                 hidden = self.body(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
             for i, both in zip(group, torch.cat([taps.take(hidden), hidden], dim=-1), strict=True):
-                states[i] = both[: len(documents[i])]
+                states[i] = both[: sizes[i]]
                 if kept:
                     kept.add(documents[i].tolist(), states[i])
-        width = self.head.weight.shape[1]
-        parts = (each.to(self.device).split([len(layer_ids) * width, width], dim=-1) for each in states)
-        tapped, last = map(torch.cat, zip(*parts, strict=True))
+
+        tapped_width = len(layer_ids) * self.head.weight.shape[1]
+        states = [each.to(self.device) for each in states]
+        tapped = torch.cat([each[:, :tapped_width] for each in states])
+        last = torch.cat([each[:, tapped_width:] for each in states])
         return tapped[None], last[None]
+
+    def _group_by_length(self, documents: list[int], sizes: list[int]) -> list[list[int]]:
+        """The documents of each pass. A GPU would rather pad by a quarter than launch another."""
+        groups: list[list[int]] = []
+        for document in sorted(documents, key=lambda i: -sizes[i]):
+            if groups and self.device.type == "cuda" and sizes[document] >= 0.75 * sizes[groups[-1][0]]:
+                groups[-1].append(document)
+            else:
+                groups.append([document])
+        return groups
+
+    def batch_decoder(self, rows: int) -> Decoder:
+        """One with caches of its own, on the same packed weights."""
+        with lock_of(self):
+            if self._follow_changes():
+                self.sequence += 1
+            return Decoder(self._reference, rows, self._packs)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Decoding
 
     @torch.inference_mode()
     def prefill(
@@ -170,84 +202,113 @@ class Target(TargetInfo):
         """
         self.sequence += 1
         self._follow_changes()
-        self.reserve(len(prompt_ids))
+        self.decoder.reserve(capacity_for(len(prompt_ids)))
         self._taps.layer_ids = tuple(layer_ids)
         tapped = []
-        for hidden in self._history.prefill(list(map(int, prompt_ids)), reuse, self.device):
+        for hidden in self._history.prefill(list(map(int, prompt_ids)), reuse):
             tapped.append(self._taps.take(hidden[None])[0])
-        return self.cap(self._decoder.head(hidden[-1:])), torch.cat(tapped)
+        return self.cap(self.decoder.head(hidden[-1:])), torch.cat(tapped)
 
     @torch.inference_mode()
-    def verify(self, tokens: Tensor, positions: Tensor, ancestors: Tensor) -> tuple[Tensor, Tensor]:
+    def verify(self, tokens: Sequence[int], positions: Sequence[int], ancestors: Tensor) -> tuple[Tensor, Tensor]:
         """One pass over a tree of N nodes, root first. Returns logits [N, V] and the tapped states [N, K*H].
 
         `ancestors` [N, N] is true where node j is node i or an ancestor of it; parents come before children.
+        Both results last until the next pass.
         """
-        nodes, length = len(tokens), len(self._history.tokens)
-        self._nodes, self._size = tokens, self.padded_size(nodes)
-        self.reserve(length + self._size)
-        if self.compile:
-            torch.compiler.cudagraph_mark_step_begin()
-            extra = self._size - nodes  # padding nodes are roots that nobody sees
-            tokens, positions = F.pad(tokens, (0, extra)), F.pad(positions, (0, extra), value=length)
-            ancestors = torch.block_diag(ancestors, torch.eye(extra, dtype=torch.bool, device=ancestors.device))
-        span = self.capacity if self.compile else length + nodes
-        inputs = [send(tensor, self.device) for tensor in (tokens, positions, ancestors)]
-        logits, tapped = self._run_tree(*inputs, span)
-        return logits[:nodes], tapped[:nodes]
+        count = len(tokens)
+        size = self.padded_size(count)
+        length = len(self._history.tokens)
+        nodes = np.zeros((2, size), dtype=np.int64)  # padding nodes are roots that nobody sees
+        nodes[0, :count] = np.asarray(tokens)
+        nodes[1, :count] = np.asarray(positions)
+        visible = np.eye(size, dtype=bool)
+        visible[:count, :count] = np.asarray(ancestors)
 
-    @torch.inference_mode()
-    def commit(self, path: Sequence[int]) -> None:
-        """Keep these nodes of the last tree, from the root down, and drop the rest."""
-        tokens = self._nodes.tolist()
-        self._history.settled = False
-        if self.compile or len(path) < self._size:
-            repeats = [path[-1]] * (self._size - len(path)) if self.compile else []  # land past the end, unread
-            self._run_commit(send(torch.tensor([*path, *repeats]), self.device))
+        self.decoder.reserve(capacity_for(length + size))
+        if self.graphs.fixed_shapes:
+            span, start = capacity_for(length + size), None
         else:
-            self._decoder.commit()
-        self._history.extend([tokens[node] for node in path])
+            span, start = length + size, length
+        function = partial(self._tree_pass, span, start)
+        inputs = torch.from_numpy(nodes), torch.from_numpy(visible)
+        logits, tapped, tree = self._run("tree pass", function, inputs, (span, self._taps.layer_ids), size)
+        self._last_pass = nodes[0], tapped, tree
+        return logits[:count], tapped[:count]
 
     @torch.inference_mode()
-    def reserve(self, length: int) -> None:
-        self._decoder.reserve(capacity_for(length))
-
-    @property
-    def capacity(self) -> int:
-        return self._decoder.capacity
+    def commit(self, path: Sequence[int]) -> Tensor:
+        """Keep these nodes of the last tree, from the root down, and drop the rest. Returns their tapped states."""
+        tokens, tapped, tree = self._last_pass
+        self.decoder.tree = tree  # a replay of the pass has not set it
+        self._history.settled = False
+        if tree.start is not None and len(path) == len(tokens):  # a chain that was accepted whole
+            self.decoder.commit_chains([len(path)])
+        else:
+            repeats = [path[-1]] * (len(tokens) - len(path)) if tree.start is None else []  # land past the end, unread
+            inputs = (torch.tensor([*path, *repeats]),)
+            [tapped] = self._run("commit", partial(self._commit_path, tapped), inputs, tree, len(tokens), tree)
+            tapped = tapped[: len(path)].clone()
+        self._history.extend(tokens[list(path)].tolist())
+        return tapped
 
     def padded_size(self, nodes: int) -> int:
-        """Compiled passes come in a few sizes: the root alone, or with 16, 32, 64, ... more nodes."""
-        return 1 + (1 << (max(nodes - 1, self.fewest, 16) - 1).bit_length()) if self.compile and nodes > 1 else nodes
+        """Where shapes are fixed, a tree is the root alone, or the root and 16, 32, 64, ... more nodes."""
+        return 1 + self.graphs.size(nodes - 1)
 
-    def compiled(self, method: Any) -> Callable:
-        """With `compile`, the method as one graph per shape, which a GPU replays as a CUDA graph."""
-        if not self.compile:
-            return method
-        if (function := method.__func__) not in self._graphs:
-            graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
-            self._graphs[function] = torch._dynamo.config.patch(recompile_limit=64)(graph)  # sizes times capacities
-        return partial(self._graphs[function], method.__self__)
+    def _tree_pass(self, span: int, start: int | None, nodes: Tensor, ancestors: Tensor) -> tuple:
+        tokens, positions = nodes.split(1)
+        hidden = self.decoder(tokens, positions, ancestors, slice(1), span, start)
+        logits = self.cap(self.decoder.head(hidden[0]))
+        return logits, self._taps.take(hidden)[0], self.decoder.tree
 
-    @property
-    def decoding_head(self) -> Callable[[Tensor], Tensor]:
-        """The head, packed where that is faster."""
-        return self._decoder.head
+    def _commit_path(self, tapped: Tensor, path: Tensor) -> tuple[Tensor]:
+        self.decoder.commit(path)
+        return (tapped[path],)
 
-    def batch_decoder(self, rows: int) -> Decoder:
-        """One with caches of its own, on the same packed weights."""
-        with self.lock:
-            self._follow_changes()
-            return Decoder(self._reference, rows, self._packs)
+    def _run(self, name: str, function: Callable, inputs: tuple, key: Any, size: int, *watched: TreePass) -> tuple:
+        """A pass or a commit of `size` nodes, as a graph where there are graphs."""
+        decoder = self.decoder
+        length = len(self._history.tokens)
+
+        def written() -> list[Tensor]:
+            entries = [cache.entries[:, :, length : length + size] for cache in decoder.attention]
+            return entries + decoder.states()
+
+        return self.graphs.run(
+            name,
+            function,
+            *inputs,
+            key=key,
+            depends_on=[cache.entries.data_ptr() for cache in decoder.attention] if self.graphs.on else (),
+            writes=written,
+            watch=lambda: [*decoder.body.modules(), *watched],
+        )
+
+    def new_graphs(self, compile: bool = False, pooled: bool = False) -> Graphs:
+        """For functions that run this target's layers."""
+        graphs = Graphs(self.device, self._wants_graphs, compile, pooled)
+        if any(map(hooks_of, self.body.modules())):
+            graphs.turn_off("the target has a hook, which a replay would not call")
+        return graphs
 
     @cached_property
-    def _decoder(self) -> Decoder:
-        decoder = Decoder(self._reference, packs=None if self.compile else self._packs)
-        self._taps, self._history = Taps(decoder.body), History(decoder)
-        self._run_tree, self._run_commit = self.compiled(self._tree_pass), self.compiled(decoder.commit)
+    def graphs(self) -> Graphs:
+        return self.new_graphs(self.compile)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        """The layers that decode, with the caches of the current text. An edit to the model brings a new one."""
+        if not self.compile:
+            return Decoder(self._reference, packs=self._packs)
+        decoder = Decoder(self._reference)
+        decoder.compile_layers()
         return decoder
 
-    def _tree_pass(self, tokens: Tensor, positions: Tensor, ancestors: Tensor, span: int) -> tuple[Tensor, Tensor]:
-        start = None if self.compile else span - len(tokens)
-        hidden = self._decoder(tokens[None], positions[None], ancestors, slice(1), span, start)
-        return self.cap(self._decoder.head(hidden[0])), self._taps.take(hidden)[0]
+    @cached_property
+    def _taps(self) -> Taps:
+        return Taps(self.decoder.body)
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self.decoder)

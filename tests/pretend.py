@@ -8,8 +8,10 @@ devices. It sees Python's calls, and knows nothing of kernels, streams or NCCL.
 
 import runpy
 import sys
+import warnings
+import weakref
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
@@ -66,7 +68,10 @@ class PretendGpu(TorchFunctionMode):
         super().__init__()
         self.waits = Counter()  # by the function of ours in which the host would stop until the device is idle
         self.cudnn_allowed = Counter()  # attention calls, by whether cuDNN could take them
-        self.replays, self.recording, self.in_backward = 0, False, False
+        self.replays, self.recordings = 0, 0
+        self.recording, self.replaying, self.in_backward = False, False, False
+        self.sync_debug_mode = "default"
+        self.free_bytes = 2**36
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -118,6 +123,10 @@ class PretendGpu(TorchFunctionMode):
     def wait(self, name):
         if self.recording:
             raise RuntimeError(f"{name} waits for the device while a graph is recorded")
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if self.sync_debug_mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         frame = sys._getframe()
         while frame.f_back and not is_ours(frame.f_code.co_filename):
             frame = frame.f_back
@@ -130,13 +139,37 @@ class PretendGpu(TorchFunctionMode):
             torch.autograd.graph._engine_run_backward((loss,), (seed,), False, False, (), True, True)
 
     @contextmanager
-    def record(self, graph, pool=None, **_):
-        with patch.object(self, "recording", True), graph:
-            yield
-        with torch._C.DisableTorchFunction():
-            for tensor, before in reversed(graph.changed):  # recording runs nothing
-                tensor.copy_(before)
+    def record(self, graph, pool=None, stream=None, **_):
+        self.recordings += 1
+        try:
+            with patch.object(self, "recording", True), graph:
+                yield
+        finally:
+            with torch._C.DisableTorchFunction():
+                for tensor, before in reversed(graph.changed):  # recording runs nothing
+                    tensor.copy_(before)
+        graph.changed.clear()
         graph.gpu = self
+        graph.sharing = weakref.WeakSet() if pool is None else pool
+        for earlier in graph.sharing:
+            earlier.later.add(graph)
+        graph.sharing.add(graph)
+
+    def eager_ops(self):
+        """`with gpu.eager_ops() as ops:` counts the operations on the GPU that no replay launches, views included."""
+        return EagerOps(self)
+
+
+class EagerOps(TorchDispatchMode):
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu, self.counts = gpu, Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            if not self.gpu.replaying and any(map(on_gpu, tensors_in(args, kwargs))):
+                self.counts[func.overloadpacket.__name__] += 1
+            return func(*args, **kwargs or {})
 
 
 def is_ours(file):
@@ -149,35 +182,50 @@ class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.kernels, self.changed = [], []
+        self.allocated = []
+        self.later = weakref.WeakSet()  # graphs in the same pool, which were given memory that this one had freed
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func._schema.is_mutable:
             self.changed.append((args[0], args[0].clone()))
         result = func(*args, **kwargs or {})
         self.kernels.append((func, args, kwargs or {}, result))
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(args, kwargs)}
+        self.allocated += [new for new in tensors_in(result) if new.untyped_storage().data_ptr() not in given]
         return result
 
     def replay(self):
         self.gpu.replays += 1
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), patch.object(self.gpu, "replaying", True):
             for func, args, kwargs, result in self.kernels:
                 for old, new in zip(tensors_in(result), tensors_in(func(*args, **kwargs)), strict=True):
                     if old.data_ptr() != new.data_ptr():
                         old.copy_(new)
+            for tensor in (tensor for graph in self.later for tensor in graph.allocated):
+                tensor.untyped_storage().fill_(255)
 
     def pool(self):
-        return 0
+        return self.sharing
 
 
 @contextmanager
 def pretend_gpu(bf16=True, gibibytes=80):
     gpu, start_group = PretendGpu(), dist.init_process_group
     gpu.empty_cache = Mock()
+    properties = SimpleNamespace(
+        total_memory=gibibytes * 2**30, major=9, minor=0, memory_clock_rate=2619000, memory_bus_width=5120
+    )
     cuda = dict(
         CUDAGraph=Graph, graph=gpu.record, empty_cache=gpu.empty_cache, device_count=lambda: 2, set_device=Mock(),
         is_bf16_supported=lambda including_emulation=True: bf16 or including_emulation, reset_peak_memory_stats=Mock(),
         get_device_name=lambda: "Pretend", max_memory_allocated=lambda: 0,
-        get_device_properties=lambda: SimpleNamespace(total_memory=gibibytes * 2**30),
+        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: (9, 0), is_current_stream_capturing=lambda: gpu.recording,
+        Stream=lambda device=None: None, stream=lambda stream: nullcontext(),
+        get_sync_debug_mode=lambda: gpu.sync_debug_mode,
+        set_sync_debug_mode=lambda mode: setattr(gpu, "sync_debug_mode", mode),
+        mem_get_info=lambda device=None: (gpu.free_bytes, gibibytes * 2**30),
+        memory_reserved=lambda device=None: 0, memory_allocated=lambda device=None: 0,
     )  # fmt: skip
 
     def accelerator(check_available=False):

@@ -62,14 +62,14 @@ def test_the_heap_is_optimal_when_children_depend_on_their_path():
 @pytest.mark.parametrize("family", CONFIGS)
 def test_greedy_text_equals_generate_along_deep_winding_paths(family, tmp_path, monkeypatch):
     target = endless(load(tmp_path, family))
-    answer, dice = greedy(target, PROMPT, 80), random.Random(0)
+    answer, rng = greedy(target, PROMPT, 80), random.Random(0)
 
     drafter = random_drafter(target)
 
     def guess(_):  # the true token hides among others, at any rank
         logits = torch.full((4, VOCAB), -30.0)
         for slot, token in enumerate(answer[len(drafter.cache) + 1 - len(PROMPT) :][:4]):
-            logits[slot, dice.sample([token, (token + 1) % VOCAB], 2)] = torch.tensor([-0.6, -0.9])
+            logits[slot, rng.sample([token, (token + 1) % VOCAB], 2)] = torch.tensor([-0.6, -0.9])
         return logits
 
     monkeypatch.setattr(drafter, "logits", lambda hidden, head: guess(hidden)[: len(hidden)])
@@ -113,7 +113,7 @@ def test_a_replay_gives_the_rounds_of_real_decoding(trained, method, temperature
     assert replayed == [len(each) for each in rounds]
 
 
-def test_a_tree_that_knows_the_dice_foresees_a_text_that_is_all_dice(trained):
+def test_a_tree_that_knows_the_noise_foresees_a_text_that_is_all_noise(trained):
     target, drafter, _ = trained
     blind, knowing = (
         list(generate(target, drafter, PROMPT, 41, 1e4, 16, method=method, seed=1)) for method in ("ddtree", "all")
@@ -204,6 +204,23 @@ def test_two_texts_at_once_fail_loudly(trained):
     next(first), next(second)
     with pytest.raises(RuntimeError, match="one text at a time"):
         next(first)
+
+
+@pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.parametrize("inner", ["generate", "prefill"])
+def test_a_processor_that_uses_the_same_target_gets_an_error_and_no_wrong_token(trained, at, inner):
+    target, drafter, answer = trained
+
+    def judge(ids, scores):
+        if ids.shape[1] == len(PROMPT) + at:
+            list(generate(target, None, PROMPT[::-1], 3)) if inner == "generate" else target.prefill(PROMPT[::-1])
+        return scores
+
+    written = []
+    with pytest.raises(RuntimeError, match="one text at a time"):
+        for tokens in generate(target, drafter, PROMPT, 12, tree_budget=4, logits_processor=judge):
+            written += tokens
+    assert written == answer[: len(written)] and text(generate(target, drafter, PROMPT, 12)) == answer[:12]
 
 
 def test_each_of_two_threads_gets_its_own_text_or_an_error(trained):

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
 
 import model
-from ddtree import generate
-from extensions.packed import packed
+from ddtree import generate, make_method
 from target import Target, x86
 
 PROMPT = random_ids(11)
@@ -70,5 +69,11 @@ def test_decoding_follows_an_edit_made_between_two_texts(learnt, edit):
 
 def test_packed_copies_last_for_as_long_as_the_weights(learnt):
     drafter = learnt[0]
-    assert packed(drafter) is packed(drafter)
-    assert len(packed(drafter).linears) == (15 if x86.can_pack(drafter.fc.weight) else 0)
+
+    def packed():
+        method = make_method(drafter.target, drafter, "chain", 0)
+        method.prepare()
+        return method.runner.speedups.packed
+
+    assert packed() is packed()
+    assert len(packed().forwards) == (15 if x86.can_pack(drafter.fc.weight) else 0)

@@ -7,7 +7,7 @@ import torch
 
 from ddtree import Node
 from evaluation.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
-from extensions.budget import AutoBudget, pass_costs
+from extensions.budget import TreeSizer, count_hits, pass_costs
 from extensions.dflash2 import Selector
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
@@ -15,11 +15,11 @@ from extensions.muon import Muon
 
 @pytest.mark.parametrize("seed", range(5))
 def test_lookup_finds_what_a_scan_of_the_text_finds(seed):
-    dice = random.Random(seed)
-    tokens, path = dice.choices(range(3), k=200), dice.choices(range(3), k=seed)
+    rng = random.Random(seed)
+    tokens, path = rng.choices(range(3), k=200), rng.choices(range(3), k=seed)
     lookup = Lookup(tokens[:50])
     lookup.extend(tokens[50:])
-    evidence = lookup.evidence(path)
+    evidence = lookup.evidence(lookup.longest_match(path))
     for i, order in enumerate(ORDERS):
         tail = (tokens + path)[-order:]
         followers = [tokens[at] for at in range(order, 200) if tokens[at - order : at] == tail][-MEMORY:]
@@ -29,23 +29,35 @@ def test_lookup_finds_what_a_scan_of_the_text_finds(seed):
 
 def test_a_long_repeat_beats_the_drafter_and_the_children_stay_a_distribution():
     lookup, drafted = Lookup([*range(30), *range(12)]), [(50, math.log(0.5)), (51, math.log(0.3))]
-    children = lookup.rank((), drafted)
+    children = lookup.blend(lambda path: drafted)(())
     assert [token for token, _ in children] == [12, 50, 51] and sum(math.exp(score) for _, score in children) <= 1
-    assert lookup.rank(tuple(range(12, 25)), [])[0][0] == 25  # past any block
-    assert lookup.rank((99,), drafted) == drafted
+    assert lookup.blend(lambda path: [])(tuple(range(12, 25)))[0][0] == 25  # past any block
+    assert lookup.blend(lambda path: drafted)((99,)) == drafted
 
 
-def nodes(chances):
-    return (Node(token, 1, 0, chance) for token, chance in enumerate(chances))
+def nodes(probabilities):
+    return (Node(token, 1, 0, probability) for token, probability in enumerate(probabilities))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_budget_has_the_most_expected_tokens_a_second(seed):
-    dice = random.Random(seed)
-    chances = sorted((dice.random() ** 4 for _ in range(40)), reverse=True)
-    costs = dict(zip((0, 3, 7, 16, 32), sorted(1 + 4 * dice.random() ** 2 for _ in range(5)), strict=True))
-    best = max(costs, key=lambda size: (1 + sum(chances[:size])) / (0.2 + costs[size]))
-    assert AutoBudget(costs).take(nodes(chances), draft_time=0.2) == list(nodes(chances[:best]))
+    rng = random.Random(seed)
+    probabilities = sorted((rng.random() ** 4 for _ in range(40)), reverse=True)
+    costs = dict(zip((0, 3, 7, 16, 32), sorted(1 + 4 * rng.random() ** 2 for _ in range(5)), strict=True))
+    best = max(costs, key=lambda size: (1 + sum(probabilities[:size])) / (0.2 + costs[size]))
+    assert TreeSizer(costs).take(nodes(probabilities), draft_time=0.2) == list(nodes(probabilities[:best]))
+
+
+def test_the_time_to_grow_a_node_counts_as_a_cost(monkeypatch):
+    def size_taken(seconds_a_node):
+        grown = []
+        monkeypatch.setattr("extensions.budget.time", SimpleNamespace(perf_counter=lambda: len(grown) * seconds_a_node))
+        sizer = TreeSizer({0: 1.0, 16: 1.0, 128: 1.0})
+        for _ in range(60):
+            taken = sizer.take((grown.append(node) or node for node in nodes([0.1] * 16 + [0.001] * 112)), 0.1)
+        return len(taken)
+
+    assert (size_taken(0.0), size_taken(0.002)) == (128, 16)
 
 
 @pytest.mark.parametrize("disturbed", range(8))
@@ -57,23 +69,23 @@ def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than
 
     def verify(tokens, *_):
         passes.append(true[len(tokens) - 1] + delay * (len(passes) == disturbed))
-        return (tokens,)
+        return torch.zeros(1, 1), None
 
     monkeypatch.setattr("extensions.budget.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
     config = SimpleNamespace(vocab_size=9)
-    costs = pass_costs(SimpleNamespace(verify=verify, config=config, compile=False, costs={}, padded_size=int), 5)
+    costs = pass_costs(SimpleNamespace(verify=verify, config=config, decoder=torch.nn.Module(), padded_size=int), 5)
     assert list(costs) == list(true) and (costs[0], costs[16]) == (1.0, 3.0)
     assert list(costs.values()) == sorted(costs.values()) and sum(costs[size] != true[size] for size in true) <= 1
     assert len(passes) <= len(true) + 6
 
 
-@pytest.mark.parametrize("chance", [0.001, 0.9])
-def test_a_useless_drafter_costs_little_however_sure_it_is(chance):
-    budget, spent = AutoBudget({0: 1.0, 8: 1.3}), 0.0
+@pytest.mark.parametrize("probability", [0.001, 0.9])
+def test_a_useless_drafter_costs_little_however_sure_it_is(probability):
+    budget, spent = TreeSizer({0: 1.0, 8: 1.3}), 0.0
     for _ in range(1000):
         drafts = not budget.resting
-        taken = budget.take(nodes([chance] * 8), 0.2) if drafts else budget.take(iter(()), None)
-        budget.record([5], lambda path: [(6, 0.0)])
+        taken = budget.take(nodes([probability] * 8), 0.2) if drafts else budget.take(iter(()), None)
+        budget.record(0, count_hits([5], lambda path: [(6, 0.0)]) if drafts else None)
         spent += 0.2 * drafts + budget.costs[len(taken)]
     assert spent < 1000 / 0.95
 
@@ -84,11 +96,11 @@ def test_the_drafter_rests_while_only_lookup_is_right_and_returns_when_it_is_rig
         for _ in range(rounds):
             drafting = not budget.resting
             budget.take(nodes([0.9] * 8), 0.2 if drafting else None)
-            budget.record([5, 5, 5], lambda path: [(guess, 0.0)])
+            budget.record(2, count_hits([5, 5, 5], lambda path: [(guess, 0.0)]) if drafting else None)
             count += drafting
         return count
 
-    budget = AutoBudget({0: 1.0, 8: 1.3})
+    budget = TreeSizer({0: 1.0, 8: 1.3})
     assert drafts(guess=6, rounds=128) < 16
     assert drafts(guess=5, rounds=40) > 0 and drafts(guess=5, rounds=100) == 100
 

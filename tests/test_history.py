@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import random_ids, save_target
 
-from target import Target, decoder
+from target import Target, history
 
 SYSTEM = random_ids(300)
 
@@ -41,7 +41,7 @@ def test_a_chat_pays_for_little_more_than_its_new_tokens(target):
     for turn in range(12):  # the template rewrites the end of the last prompt
         prompt = prompt[:-4] + random_ids(24, seed=2 + turn)
         assert 24 <= ran(target, prompt) <= 24 + 16
-    assert len(target._history.snapshots) <= decoder.SNAPSHOTS
+    assert len(target._history.snapshots) <= history.SNAPSHOTS
     assert 20 <= ran(target, SYSTEM + random_ids(20, seed=20)) <= 48
     assert ran(target, SYSTEM + random_ids(20, seed=21)) == 20
     assert ran(target, SYSTEM, reuse=100) >= 200
@@ -54,8 +54,10 @@ def test_an_interrupted_step_spoils_nothing(target, inside, monkeypatch):
 
     ran(target, SYSTEM, reuse=0)
     verify(target, 300, [5, 6, 7])
+    layer = target.decoder.recurrent[2] if target.is_recurrent else target.decoder.attention[2]
+    step = "commit" if target.is_recurrent else "move" if inside == "commit" else "attend"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(target._decoder.caches[2], "commit", interrupt)  # the layers before it have gone ahead
+        patch.setattr(layer, step, interrupt)  # the layers before it have gone ahead
         target.commit([0, 2]) if inside == "commit" else target.prefill([*SYSTEM, 5, 7], reuse=300)
     assert 3 <= ran(target, [*SYSTEM, 5, 7, 9]) <= 3 + 16
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tiny import VOCAB, overfit, random_drafter, random_ids, save_target
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
-from ddtree import Proposer, build_tree
+from ddtree import build_tree, make_method, next_tree
 from model import (
     Drafter,
     Recipe,
@@ -110,7 +110,7 @@ def test_logits_and_dpace_equal_those_of_the_papers_formulas(target):
 
 
 def proposing(drafter, ids, tapped, anchor, method, budget):
-    proposer = Proposer(drafter.target, drafter, method, budget)
+    proposer = make_method(drafter.target, drafter, method, budget)
     proposer.prepare()
     proposer.start(ids[0, : anchor + 1].tolist(), tapped[0, :anchor])
     return proposer
@@ -133,7 +133,7 @@ def assert_agrees(ours, theirs, anchor=19):
     logits = ours.block_logits(tapped, ids, torch.tensor([anchor]))
     torch.testing.assert_close(logits, theirs.compute_logits(hidden, target.head), atol=1e-4, rtol=1e-4)
     if config.selector_rank:
-        chain = proposing(ours, ids, tapped, anchor, "chain", 0).propose(int(ids[0, anchor]), 99)
+        chain = next_tree(proposing(ours, ids, tapped, anchor, "chain", 0), int(ids[0, anchor]), 99)
         assert chain.tokens == theirs.propose(hidden, ids[:, anchor], target.head, 0.0)[0][0].tolist()
 
 
@@ -179,9 +179,8 @@ def test_training_logits_equal_decoding_logits(target, kind):
     tapped, _, ids = row(drafter, 40)
     anchors, proposer = [3, 10, 11, 15, 16, 30], proposing(drafter, ids, tapped, 3, "ddtree", VOCAB)
     for anchor, after, logits in zip(anchors, anchors[1:], drafter.block_logits(tapped, ids, anchors), strict=False):
-        proposer.propose(int(ids[0, anchor]), 99)
-        decoded = torch.tensor([[log_q for _, log_q in sorted(proposer.guesses((0,) * slot))] for slot in range(4)])
-        torch.testing.assert_close(decoded, logits.log_softmax(-1), atol=1e-4, rtol=1e-4)
+        _, decoded = proposer.runner.draft(int(ids[0, anchor]))
+        torch.testing.assert_close(decoded.log_softmax(-1), logits.log_softmax(-1), atol=1e-4, rtol=1e-4)
         proposer.accept(ids[0, anchor + 1 : after + 1].tolist(), tapped[0, anchor:after])
 
 
@@ -190,18 +189,21 @@ def test_a_sliding_layer_reads_its_window_and_no_more(target):
     for layer in drafter.layers:
         layer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[2].shape[2]))
     tapped, _, ids = row(drafter, 40)
-    proposing(drafter, ids, tapped, 30, "chain", 0).propose(int(ids[0, 30]), 99)
+    next_tree(proposing(drafter, ids, tapped, 30, "chain", 0), int(ids[0, 30]), 99)
     assert lengths == [7, 30]
 
 
 def test_a_shortlist_holds_the_common_tokens_and_those_of_the_text(target):
     drafter = random_drafter(target, shortlist=20)
     tapped, _, ids = row(drafter, 12)
-    proposer, allowed = proposing(drafter, ids, tapped, 11, "ddtree", 20), sorted({*range(20), *ids[0].tolist()})
-    proposer.propose(int(ids[0, 11]), 99)
+    proposer, allowed = proposing(drafter, ids, tapped, 11, "conditioned", 20), sorted({*range(20), *ids[0].tolist()})
+    next_tree(proposer, int(ids[0, 11]), 99)
     log_q, best = drafter.block_logits(tapped, ids, [11])[0, 0, allowed].log_softmax(-1).topk(20)
-    tokens, scores = zip(*proposer.guesses(()), strict=True)
+    tokens, scores = zip(*proposer.drafted(()), strict=True)
     assert list(tokens) == [allowed[i] for i in best] and list(scores) == pytest.approx(log_q.tolist(), abs=1e-4)
+    _, logits = proposing(drafter, ids, tapped, 11, "ddtree", 20).runner.draft(int(ids[0, 11]))
+    assert logits[0].isfinite().nonzero()[:, 0].tolist() == allowed
+    torch.testing.assert_close(logits[0].log_softmax(-1).topk(20).values, log_q)
 
 
 def test_a_block_sees_nothing_from_its_anchor_on_nor_of_other_documents(target):

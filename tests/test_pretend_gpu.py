@@ -1,12 +1,13 @@
 """Training, writing and decoding through their CUDA branches, on the pretend GPU."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 from pretend import WrongDevice, pretend_gpu
 from scripts import TINY, log, run, state
-from tiny import VOCAB, greedy, random_drafter, random_ids, save_target, text
+from tiny import HYBRID, VOCAB, greedy, random_drafter, random_ids, save_target, text
 
 import model
 import target.batch
@@ -14,6 +15,7 @@ from ddtree import generate
 from model import Recipe
 from target import Target
 from target.batch import Batch
+from target.sampling import Sampler
 
 PROMPT = random_ids(12)
 RUN = TINY | dict(
@@ -87,26 +89,11 @@ def test_graphs_write_what_generate_writes(family, tmp_path, monkeypatch):
     answers, gpu, steps = write(folder, jobs)
     on_cpu = Target.from_pretrained(folder, "cpu")
     assert answers == [greedy(on_cpu, *job) for job in jobs]
-    assert gpu.waits["Batch.step"] == steps
-    assert gpu.replays == steps - 2  # two spans, each run once before it is recorded
+    assert gpu.waits["pick_together"] == steps
+    assert (gpu.recordings, gpu.replays) == (2, steps)  # a graph for each of two spans
 
 
-@pytest.mark.parametrize("family, method, temperature", [("hybrid", "all", 0.0), ("llama", "ddtree", 0.8)])
-def test_a_round_waits_twice_and_writes_the_plain_text(request, family, method, temperature):
-    folder = request.getfixturevalue(family)
-    with pretend_gpu() as gpu:
-        on_gpu = Target.from_pretrained(folder, dtype="float32")
-        drafter, on_gpu.stop_ids = random_drafter(on_gpu, selector_rank=4, shortlist=64), []
-        rounds = generate(on_gpu, drafter, PROMPT, 8, temperature, 8, seed=1, method=method)
-        tokens = next(rounds)
-        gpu.waits.clear()
-        tokens += next(rounds) + next(rounds)
-        assert gpu.waits.total() == 2 * 2, gpu.waits  # for the draft, and for the target's picks
-        assert tokens + text(rounds) == text(generate(on_gpu, None, PROMPT, 8, temperature, seed=1))
-    assert set(gpu.cudnn_allowed) == {False}
-
-
-def test_a_card_with_no_bf16_gets_fp32(llama):
+def test_a_gpu_with_no_bf16_gets_fp32(llama):
     with pretend_gpu(bf16=False):
         assert Target.from_pretrained(llama).dtype == torch.float32
 
@@ -131,16 +118,37 @@ def test_it_counts_a_planted_wait(llama, monkeypatch):
     assert learn_a_row(llama).total() > 10
 
 
-def test_it_catches_what_a_graph_cannot_hold(llama, monkeypatch):
-    jobs = [(PROMPT, 6)]
-    monkeypatch.setattr(Target, "cap", lambda _, logits: logits if logits.isfinite().all() else None)
-    with pytest.raises(RuntimeError, match="while a graph is recorded"):
-        write(llama, jobs)
-    monkeypatch.undo()
-    logits = Batch._logits  # on new memory, which a recorded graph does not read
-    monkeypatch.setattr(
-        Batch,
-        "_logits",
-        lambda batch, *sizes: (logits(batch, *sizes), setattr(batch, "inputs", batch.inputs.clone()))[0],
-    )
-    assert write(llama, jobs)[0] != [greedy(Target.from_pretrained(llama, "cpu"), *jobs[0])]
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_prompts_that_wait_share_a_prefill_and_rows_share_their_picks(request, family, monkeypatch):
+    folder = request.getfixturevalue(family)
+    jobs = [(random_ids(length, seed=length), 6, 0.9, length) for length in (4, 19, 11)]
+    with pretend_gpu():
+        alone = Target.from_pretrained(folder, dtype="float32", graphs=False)
+        expected = [text(generate(alone, None, prompt, 6, 0.9, seed=seed)) for prompt, _, _, seed in jobs]
+    with (
+        patch.object(Batch, "_prefill_rows", autospec=True, side_effect=Batch._prefill_rows) as prefill,
+        patch.object(Sampler, "choose", autospec=True, side_effect=Sampler.choose) as choose,
+    ):
+        answers, _, steps = write(folder, jobs)
+    assert answers == expected
+    assert (prefill.call_count, choose.call_count) == (1, steps)
+
+
+@pytest.mark.parametrize(
+    "family, free_bytes, passes", [("llama", 2**36, 1), ("hybrid", 2**36, 2), ("llama", 2**26, 2), ("llama", 0, 5)]
+)
+def test_a_prompt_takes_as_few_passes_as_memory_and_deltanet_allow(family, free_bytes, passes, tmp_path):
+    sizes = dict(max_position_embeddings=2048)
+    if family == "hybrid":
+        folder = save_target(tmp_path, "qwen3_5", text_config=HYBRID | sizes)
+    else:
+        folder = save_target(tmp_path, **sizes)
+    prompt = random_ids(1100)
+    with pretend_gpu() as gpu:
+        on_gpu = Target.from_pretrained(folder, dtype="float32")
+        gpu.free_bytes = free_bytes
+        with patch.object(on_gpu.decoder, "run_chain", wraps=on_gpu.decoder.run_chain) as run_chain:
+            logits = on_gpu.prefill(prompt)[0].cpu()
+    expected = Target.from_pretrained(folder, "cpu").model(torch.tensor([prompt])).logits[0, -1:]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+    assert run_chain.call_count == passes

@@ -103,8 +103,8 @@ def test_a_batch_writes_what_generate_writes(target):
     assert answers == {key: greedy(target, *job) for key, job in enumerate(jobs)}
 
 
-def test_a_batch_shares_the_starts_of_prompts_and_keeps_the_states_that_it_makes(target, monkeypatch):
-    monkeypatch.setattr(target, "kept", KeptStates([0, 2], 1.0))
+def test_a_batch_shares_the_starts_of_prompts_and_keeps_the_states_that_it_makes(target, monkeypatch, tmp_path):
+    monkeypatch.setattr(target, "kept", KeptStates(tmp_path, target, [0, 2], 1.0))
     start = random.Random(2).choices(range(4, VOCAB), k=12)
     prompts = [start[:shared] + [5 + key, 6, 7] for key, shared in enumerate([12, 9, 12, 0, 4])]
     batch, waiting, answers = Batch(target, rows=2, capacity=24), list(enumerate(prompts)), {}
@@ -192,7 +192,7 @@ def test_fused_layers_in_bf16_are_as_near_to_fp32_as_the_models_own(family, tmp_
     ids = torch.randint(4, VOCAB, (1, 60), generator=torch.Generator().manual_seed(0))
     target.prefill(ids[0, :1])
     ours = target.verify(ids[0, 1:], torch.arange(1, 60), torch.ones(59, 59, dtype=torch.bool).tril())[0]
-    assert all(isinstance(layer, fast.FusedLayer) for layer in target._decoder.body.layers)
+    assert all(isinstance(layer, fast.FusedLayer) for layer in target.decoder.body.layers)
     theirs, truth = (model(ids).logits[0, 1:] for model in (target.model, copy.deepcopy(target.model).float()))
     assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
 

@@ -14,7 +14,7 @@ import configurator
 from checkpoint.locate import BUNDLED
 from configurator import Settings
 from data.render import encode_prompt
-from ddtree import Proposer, Tree, generate
+from ddtree import Tree, generate, make_method, next_tree
 from model import block_mask, load_models
 from sample import EXAMPLE
 from target import stream_text
@@ -70,10 +70,10 @@ def main(settings: Settings) -> None:
         print()
 
     written = len(sum(rounds[:4], []))
-    proposer = Proposer(target, drafter, "all", 12)
+    proposer = make_method(target, drafter, "all", 12)
     proposer.prepare()
     proposer.start(prompt + answer[:written], target.prefill(prompt + answer[: written - 1], proposer.layer_ids)[1])
-    tree = proposer.propose(answer[written - 1], max_depth=12)
+    tree = next_tree(proposer, answer[written - 1], max_depth=12)
     path = tree.walk(lambda node: answer[written + [0, *tree.depths][node]])
     names = [
         f"{decode(token)!r}{' *' * (node in path)}" for node, token in enumerate([answer[written - 1], *tree.tokens])

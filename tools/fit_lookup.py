@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 import configurator
 from configurator import Settings
 from data.pack import Corpus, Row
-from ddtree import Proposer
+from ddtree import make_method, next_tree
 from evaluation.scores import loops, table
 from extensions.lookup import ALONE, WITH_DRAFTER, Lookup
 from model import Drafter, load_models
@@ -34,15 +34,15 @@ def cases(drafter: Drafter, row: Row) -> dict[str, list[Case]]:
     if loops(ids[start:]):
         return found
     tapped = drafter.target.hidden_states(row.input_ids, drafter.config.target_layer_ids)[0][0]
-    proposer, lookup = Proposer(drafter.target, drafter, "conditioned", 16), Lookup(ids[: start + 1])
+    proposer, lookup = make_method(drafter.target, drafter, "conditioned", 16), Lookup(ids[: start + 1])
     proposer.prepare()
     proposer.start(ids[: start + 1], tapped[:start])
     for anchor in range(start, len(ids) - 3, 3):
-        proposer.propose(ids[anchor], max_depth=3)
-        children, ahead = proposer.guesses, ids[anchor + 1 : anchor + 4]
+        next_tree(proposer, ids[anchor], max_depth=3)
+        children, ahead = proposer.drafted, ids[anchor + 1 : anchor + 4]
         for depth, true in enumerate(ahead):
             path = tuple(ahead[:depth])
-            if evidence := lookup.evidence(path):
+            if evidence := lookup.evidence(lookup.longest_match(path)):
                 for name, offered in (("WITH_DRAFTER", children(path)), ("ALONE", [])):
                     q = defaultdict(float, {token: math.exp(log_q) for token, log_q in offered})
                     features = torch.tensor([[q[token], *shares] for token, shares in evidence.items()])

@@ -115,8 +115,11 @@ def full_batch(target: Target, settings: Any) -> Batch:
     batch = Batch(target, settings.write_batch_size, capacity)
     for row in range(settings.write_batch_size):
         batch.add(row, [0] * (1 if row else min(PREFILL_CHUNK + 1, capacity // 2)), capacity, settings.temperature)
-    text = batch.rows[0][1]
-    text.answer = [0] * (min(capacity - 2 * Backlog.LENGTH, settings.max_new_tokens + 128) - len(text.prompt))
+    batch.prefill()
+    longest = batch.rows[0]
+    length = min(capacity - 2 * Backlog.LENGTH, settings.max_new_tokens + 128)
+    longest.sampler.answer = [0] * (length - len(longest.sampler.prompt))
+    longest.cached = len(longest.tokens) - 1
     return batch
 
 

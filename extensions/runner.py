@@ -1,0 +1,165 @@
+"""Runs a drafter along one text, as fast as the device allows: packed on a CPU, and as one CUDA graph on a GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.devices import send
+from common.graphs import Graphs, pad_rows
+from common.messages import Refusal
+from extensions.noise import GumbelNoise
+from extensions.packed import Packed, drafter_checksum
+from extensions.shortlist import rare_tokens, shortlist_logits
+from model import Cache, Drafter
+from target import Target
+from target.decoder import capacity_for
+from target.inspection import hooks_of
+
+CONTEXT_ROWS = 32  # a graph adds this many tokens to the context; padding lands past the end
+RARE_ROWS = 256  # and scores at least this many tokens beyond the shortlist
+
+
+class Candidates(NamedTuple):
+    """Each slot's best tokens, on the host."""
+
+    tokens: np.ndarray  # [slots, k], best first
+    log_q: np.ndarray  # [slots, k]
+    gates: np.ndarray  # [slots, the selector's rank], if there is a selector
+
+
+@dataclass
+class Speedups:
+    """What is made from a drafter's weights, and kept from text to text for as long as those stay as they are."""
+
+    checksum: int
+    packed: Packed
+    graphs: Graphs | None = None
+    target_graphs: ref | None = None  # an edit to the target brings new ones, and then the drafter's must go too
+
+
+_speedups: WeakKeyDictionary[Cache, Speedups] = WeakKeyDictionary()  # freed with the drafter, or with its cache
+
+
+class DraftRunner:
+    def __init__(self, target: Target, drafter: Drafter, block_size: int | None = None) -> None:
+        config = drafter.config
+        config.check_fits(target)
+        self.target = target
+        self.drafter = drafter
+        self.block_size = config.block_size if block_size is None else block_size
+        if self.block_size not in range(2, config.block_size + 1):
+            raise Refusal(f"block_size is {block_size}: give 2 to {config.block_size}, the drafter's own")
+
+    def prepare(self) -> int:
+        """Returns how much of the target's last text the drafter has context for."""
+        cache = self.drafter.cache
+        checksum = drafter_checksum(self.drafter)
+        if cache not in _speedups or _speedups[cache].checksum != checksum:
+            _speedups[cache] = Speedups(checksum, Packed(self.drafter))
+        self.speedups = _speedups[cache]
+        return len(cache) if cache.owner == self._owner() else 0
+
+    def start(self, text: list[int], tapped: Tensor) -> None:
+        cache = self.drafter.cache
+        cache.rewind(len(text) - 1 - len(tapped))
+        cache.owner = self._owner()
+        self.graphs = self._graphs()
+        self.rare: set[int] = set()  # the text's tokens that are not on the shortlist
+        self.accept(text, tapped)
+
+    def accept(self, tokens: list[int], tapped: Tensor) -> None:
+        self.drafter.cache.waiting.append(tapped)
+        if self.speedups.packed.common_head:
+            self.rare |= rare_tokens(self.drafter.config.shortlist, tokens)
+
+    def draft(self, anchor: int) -> tuple[Tensor, Tensor]:
+        """The slots' hidden states [slots, H] and logits [slots, V], with -inf off the shortlist."""
+
+        def whole_vocabulary(hidden: Tensor, logits: Tensor, tokens: Tensor | None) -> tuple[Tensor, Tensor]:
+            if tokens is None:
+                return hidden, logits
+            everywhere = logits.new_full((len(logits), self.drafter.config.vocab_size), -torch.inf)
+            return hidden, everywhere.scatter_reduce_(1, tokens.expand_as(logits), logits, "amax")
+
+        hidden, logits = self._run(anchor, whole_vocabulary, key="logits")
+        return hidden, logits
+
+    def candidates(self, anchor: int, count: int, noise: GumbelNoise | None = None) -> Candidates:
+        """The `count` best tokens of each slot, after the target's sampling noise is added if that is given."""
+        selector = self.drafter.candidate_selector
+
+        def best(hidden: Tensor, logits: Tensor, tokens: Tensor | None, *perturbation: Tensor) -> tuple[Tensor]:
+            if perturbation:
+                logits = GumbelNoise.perturb(logits, tokens, *perturbation)
+            log_q, columns = logits.log_softmax(-1, dtype=torch.float32).topk(min(count, logits.shape[-1]))
+            ids = columns if tokens is None else tokens[columns]
+            gates = selector.hidden_projection(hidden) if selector else hidden[:, :0]
+            return (torch.cat([ids.float(), log_q, gates.float()], dim=1),)  # fp32 holds any token id
+
+        perturbation = noise.for_block(self.block_size - 1) if noise else ()
+        [together] = self._run(anchor, best, *perturbation, key=count)
+        table = together.cpu().numpy()  # the one wait for the device
+        rank = self.drafter.config.selector_rank
+        count = (table.shape[1] - rank) // 2
+        ids, log_q, gates = np.split(table, [count, 2 * count], axis=1)
+        return Candidates(ids.astype(np.int64), log_q, gates)
+
+    @torch.inference_mode()
+    def _run(self, anchor: int, finish: Callable[..., tuple], *more_inputs: Tensor, key: object) -> tuple:
+        """Bring the cache up to date, draft a block, and return `finish(hidden, logits, tokens, *more_inputs)`."""
+        drafter, graphs = self.drafter, self.graphs
+        start = drafter.cache.length
+        tapped = drafter.cache.take_waiting()
+        length = drafter.cache.length
+        entries = drafter.reserve(length + CONTEXT_ROWS)
+        span = length
+        if graphs.fixed_shapes:
+            span = capacity_for(length)
+            if len(tapped) > CONTEXT_ROWS:  # as after a prompt
+                drafter.write_context(tapped[:-1], send(torch.tensor(start), tapped.device))
+                start = length - 1
+                tapped = tapped[-1:]
+            tapped = pad_rows(tapped, CONTEXT_ROWS)
+        padding = [0] * (graphs.size(len(self.rare) + 1, RARE_ROWS) - len(self.rare))
+        numbers = torch.tensor([start, length, anchor, *self.rare, *padding])
+
+        with self.speedups.packed:
+            return graphs.run(
+                "draft",
+                partial(self._on_device, finish, span),
+                numbers,
+                tapped,
+                *more_inputs,
+                key=(key, span, self.block_size),
+                depends_on=entries.data_ptr(),
+                writes=lambda: [entries[:, :, :, start:length]],
+                watch=drafter.modules,
+            )
+
+    def _on_device(self, finish: Callable, span: int, numbers: Tensor, tapped: Tensor, *more_inputs: Tensor) -> tuple:
+        start, length, anchor, rare = numbers.tensor_split([1, 2, 3])
+        self.drafter.write_context(tapped, start)
+        hidden = self.drafter.draft(anchor, length, self.block_size, span)
+        common_head = self.speedups.packed.common_head
+        if common_head:
+            logits, tokens = shortlist_logits(self.drafter, hidden, common_head, rare)
+            return finish(hidden, logits, tokens, *more_inputs)
+        return finish(hidden, self.drafter.logits(hidden, self.drafter.target.decoder.head), None, *more_inputs)
+
+    def _graphs(self) -> Graphs:
+        speedups, theirs = self.speedups, self.drafter.target.graphs
+        if not (speedups.graphs and speedups.target_graphs and speedups.target_graphs() is theirs):
+            speedups.graphs = theirs.sibling()
+            speedups.target_graphs = ref(theirs)
+            if any(map(hooks_of, self.drafter.modules())):
+                speedups.graphs.turn_off("the drafter has a hook, which a replay would not call")
+        return speedups.graphs
+
+    def _owner(self) -> tuple:
+        return id(self.target), self.target.sequence, self.speedups.checksum
