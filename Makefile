@@ -21,8 +21,8 @@ demo: .venv/.runtime
 test: .venv/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -rs -n auto --maxprocesses=4 --dist=worksteal
 
-# On a CUDA card: its tests, and one table of times at real shapes. No model is downloaded.
-gpu: .venv/.test
+# On a GPU: the CUDA tests, and tables of times at real shapes. No model is downloaded.
+gpu: .venv/.gpu
 	@$(BIN)/python -m tools.gpu_report
 
 lint: .venv/.lint
@@ -43,6 +43,11 @@ lint: .venv/.lint
 	$(INSTALL) --only-binary=:all: $(RUNTIME) $(PLUG_INS) || echo "No wheels of adapters or quantisers: some tests will be skipped"
 	$(INSTALL) --only-binary=:all: $(RUNTIME) MNN==3.6.1 onnx==1.24.0 || echo "No MNN wheel: its tests will be skipped"
 	$(INSTALL) --no-deps dflash==0.1.0 trl==1.20.0 xgrammar==0.2.9
+	@touch $@
+
+# What pyproject.toml's gpu extra holds.
+.venv/.gpu: .venv/.test
+	$(INSTALL) $(RUNTIME) flash-linear-attention
 	@touch $@
 
 .venv/.lint: .venv/.runtime

@@ -88,7 +88,7 @@ class Sampler:
             picks = self._pick_at_all_nodes(logits, depths)
 
         def pick(node: int) -> int | None:
-            token = picks[node] if picks else pick_together([self], logits[node : node + 1])[0]
+            token = picks[node] if picks else int(self.choose(logits[node : node + 1]))
             self.add(token)
             return token if self.room else None
 
@@ -102,14 +102,20 @@ class Sampler:
         if not self.greedy:  # a graph cannot seed a generator, so the noise is an input
             padded_depths = [*depths] + [0] * (size - len(depths))
             inputs.append(torch.stack([self.noise(depth, logits) for depth in padded_depths]))
-        [picks] = self.target.graphs.run("picks", lambda *each: (self.choose(*each),), *inputs, depends_on=self.rule)
+        [picks] = self.target.graphs.run(
+            "picks", lambda *each: (self.apply_rule(*each),), *inputs, depends_on=self.rule
+        )
         return picks.tolist()
 
     def noise(self, depth: int, logits: Tensor) -> Tensor:
         """For the token that lies this far past the next."""
         return gumbel(self.seed, len(self.answer) + depth, logits.shape[-1], logits.device)
 
-    def choose(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
+    def choose(self, logits: Tensor) -> Tensor:
+        """The next token [1], from its logits [1, V]."""
+        return self.apply_rule(logits, None if self.greedy else self.noise(0, logits))
+
+    def apply_rule(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
         """A token for each row of logits [N, V]. Several rows only if stateless."""
         if not self.stateless:
             unseen = self.answer[self.ids.shape[1] - len(self.prompt) :]
@@ -137,7 +143,7 @@ def pick_together(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:
         first = samplers[rows[0]]
         their_logits = logits if len(by_rule) == 1 else logits[send(torch.tensor(rows), logits.device)]
         noise = None if first.greedy else torch.stack([samplers[row].noise(0, logits) for row in rows])
-        picks.append(first.choose(their_logits, noise))
+        picks.append(first.apply_rule(their_logits, noise))
         order += rows
     by_row = dict(zip(order, torch.cat(picks).tolist(), strict=True))
     return [by_row[row] for row in range(len(samplers))]

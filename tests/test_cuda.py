@@ -13,20 +13,29 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 PROMPT = random_ids(12)
 
 
-def trained(folder, family, dtype, compile=False):
-    target = Target.from_pretrained(save_target(folder, family), "cuda", dtype, compile)
+def trained(folder, family, dtype, **options):
+    target = Target.from_pretrained(save_target(folder, family), "cuda", dtype, **options)
     target.stop_ids, target.model.generation_config.eos_token_id = [], None
     answer = greedy(target, PROMPT, 40)
     return target, overfit(random_drafter(target, selector_rank=4), PROMPT, answer), answer
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("options", [dict(graphs=False), {}, dict(compile=True)], ids=["eager", "graphs", "compile"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_text_equals_generate(family, compile, tmp_path):
-    target, drafter, answer = trained(tmp_path, family, "float32", compile)
-    for _ in range(3):  # graphs are warmed up, then recorded, then replayed
+def test_text_equals_generate(family, options, tmp_path, capsys):
+    target, drafter, answer = trained(tmp_path, family, "float32", **options)
+    for _ in range(2):  # the second text only replays
         rounds = list(generate(target, drafter, PROMPT, 40, tree_budget=16))
         assert text(rounds) == answer and len(rounds) < 20
+    assert "without CUDA graphs" not in capsys.readouterr().err
+
+
+def test_a_layer_that_waits_for_the_gpu_is_run_eagerly(tmp_path, capsys):
+    target, drafter, answer = trained(tmp_path, "qwen3", "float32")
+    mlp = target.body.layers[0].mlp
+    mlp.act_fn.forward = lambda x: torch.nn.functional.silu(x) if x.isfinite().all() else None
+    assert text(generate(target, drafter, PROMPT, 40, tree_budget=16)) == answer
+    assert "a layer waits for the GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
@@ -51,8 +60,8 @@ def test_a_run_writes_its_data_and_learns_it(tmp_path):
     assert log(out)[-1]["held_out_loss"] < log(out)[0]["held_out_loss"]
 
 
-def test_a_compiled_round_waits_for_the_gpu_twice(tmp_path):
-    target, drafter, _ = trained(tmp_path, "qwen3_5", "float32", compile=True)
+def test_a_round_waits_for_the_gpu_twice(tmp_path):
+    target, drafter, _ = trained(tmp_path, "qwen3_5", "float32")
     for _ in range(2):
         list(generate(target, drafter, PROMPT, 40, tree_budget=16))
     rounds = generate(target, drafter, PROMPT, 40, tree_budget=16)
@@ -62,4 +71,4 @@ def test_a_compiled_round_waits_for_the_gpu_twice(tmp_path):
         torch.cuda.set_sync_debug_mode("warn")
         next(rounds)
         torch.cuda.set_sync_debug_mode("default")
-    assert 1 <= sum("synchronizing" in str(warning.message) for warning in caught) <= 2
+    assert 1 <= sum("called a synchronizing" in str(warning.message) for warning in caught) <= 2

@@ -97,7 +97,8 @@ def test_a_round_has_two_waits_and_twenty_eager_ops_at_most(hybrid, method, temp
         with gpu.eager_ops() as ops:
             tokens += next(rounds)
         assert gpu.waits.total() == 2, gpu.waits  # for the draft, and for the target's picks
-        assert ops.counts.total() <= 20, ops.counts
+        # Both models stack their noise, and copy it in.
+        assert ops.counts.total() <= (24 if temperature else 20), ops.counts
         assert tokens + text(rounds) == expected
         assert expected == text(generate(endless(hybrid[0], graphs=False), None, PROMPT, 24, **options))
 
@@ -206,12 +207,12 @@ def in_a_layer(action):
 
 
 def noise_is_drawn_inside(monkeypatch, target):
-    def choose(original, self, logits):
-        picks = original(self, logits)
+    def choose(original, self, logits, noise=None):
+        picks = original(self, logits, noise)
         picks[-1:] += torch.randint(10**6, (1,), device=GPU) * (len(picks) > 1)  # at a padding node
         return picks
 
-    wrap(monkeypatch, Sampler, "choose", choose)
+    wrap(monkeypatch, Sampler, "apply_rule", choose)
 
 
 def recording_fails(monkeypatch, target):

@@ -127,7 +127,7 @@ def test_prompts_that_wait_share_a_prefill_and_rows_share_their_picks(request, f
         expected = [text(generate(alone, None, prompt, 6, 0.9, seed=seed)) for prompt, _, _, seed in jobs]
     with (
         patch.object(Batch, "_prefill_rows", autospec=True, side_effect=Batch._prefill_rows) as prefill,
-        patch.object(Sampler, "choose", autospec=True, side_effect=Sampler.choose) as choose,
+        patch.object(Sampler, "apply_rule", autospec=True, side_effect=Sampler.apply_rule) as choose,
     ):
         answers, _, steps = write(folder, jobs)
     assert answers == expected

@@ -225,7 +225,9 @@ def test_weights_left_on_disk_decode_alike_and_come_in_when_asked_for(family, st
 @pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
 def test_a_target_on_disk_whose_tree_pass_is_wrong_is_refused_before_its_first_token(tmp_path, monkeypatch):
     monkeypatch.setattr("target.info.LARGE", 0)
-    monkeypatch.setattr(attention.TreePass, "mask", lambda *_: None)  # so nodes see their siblings
+    monkeypatch.setattr(
+        attention.TreePass, "add_mask", lambda tree, window, *_: tree.masks.update({window: None})
+    )  # so nodes see their siblings
     with pytest.raises(ValueError, match="tree pass differs"):
         next(generate(Target.from_pretrained(save_target(tmp_path), "cpu"), None, [5, 6], 4))
 

@@ -1,6 +1,6 @@
 """`make gpu`: run the CUDA tests, time the real shapes on random weights, and print one table to send us.
 
-It downloads nothing, and picks the largest recipe that fits the card. train.py's config files and settings override it.
+It downloads nothing, and picks the largest recipe that fits the GPU. train.py's config files and settings override it.
 """
 
 import importlib.util
@@ -17,15 +17,23 @@ from common.devices import pick_device, release_memory
 from common.messages import Refusal
 from configurator import Settings
 from evaluation.scores import table
+from model import Drafter
+from target import Target
 from target.deltanet import Backlog
 from tools.dry_run import GIB, forecast
-from tools.time_round import make_prompt, time_round
+from tools.time_round import make_prompt, time_generate, time_round, time_zlab
 from tools.workload import Step, full_batch, made_up_row, milliseconds, random_target
 
 ranks = 1  # hold one rank's share of the optimiser
 target_layers: int | None = None  # keep only this many of the target's layers
 tests: str | None = "tests/test_cuda.py"  # for pytest
 
+ROUNDS = 10
+MODES = {
+    "eager": dict(graphs=False),
+    "graphs": dict(graphs=True),
+    "compile": dict(graphs=True, compile=True),
+}
 RECIPES = {  # by the GiB that they need
     78: "config/ddtree.py --ranks=8",
     22: "config/gpu24.py",
@@ -37,21 +45,42 @@ def has_gpu() -> bool:
     return torch.accelerator.current_accelerator(check_available=True) == torch.device("cuda")
 
 
-def recipe_for_card() -> list[str]:
+def recipe_for_gpu() -> list[str]:
     memory = torch.cuda.get_device_properties().total_memory if has_gpu() else 0
     return next(recipe for needed, recipe in RECIPES.items() if memory >= needed * GIB).split()
+
+
+def time_decoders(drafter: Drafter, prompt: list[int]) -> list[dict]:
+    """Milliseconds for a plain token, a chain and a tree: ours in each mode, beside the two loops that people have."""
+    base = drafter.target
+    block = f"a chain of {drafter.config.block_size - 1}"
+    work = {"a plain token": ("plain", 0), block: ("chain", 0), "a tree of 64 nodes": ("all", 64)}
+    lines: dict[str, dict] = {name: {"ms": name} for name in work}
+    for mode, options in MODES.items():
+        drafter.target = Target(base.model, **options)
+        drafter.target.stop_ids = []
+        for name, (method, budget) in work.items():
+            lines[name][mode] = time_round(drafter, prompt, method, budget, ROUNDS)
+            if options["graphs"] and not drafter.target.graphs.on:
+                lines[name][mode] = f"{lines[name][mode]:.2f}, fell back to eager"
+        drafter.target = base
+        release_memory()
+    lines["a plain token"]["transformers' generate"] = time_generate(base, prompt, ROUNDS)
+    lines[block]["z-lab's loop"] = time_zlab(drafter, prompt, ROUNDS)
+    return list(lines.values())
 
 
 def main(settings: Settings) -> None:
     if not has_gpu():
         raise Refusal("PyTorch sees no CUDA GPU: check the driver with nvidia-smi, or see `python -m tools.dry_run -h`")
     verdict = "not run"
-    if tests:  # first, and in a process of their own, which gives the card back
+    if tests:  # first, and in a process of their own, which gives the GPU back
         pytest = [sys.executable, "-m", "pytest", "-q", tests]
         output = subprocess.run(pytest, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True).stdout
         print(output, file=sys.stderr)
         verdict = (output.strip().splitlines() or ["pytest did not start"])[-1]
-    floors, lines = forecast(settings, target_layers), []
+    floors = forecast(settings, target_layers)
+    lines = []
     target = random_target(settings.target, pick_device("cuda"), settings.dtype, target_layers)
 
     def note(name: str, took: float) -> None:
@@ -65,21 +94,23 @@ def main(settings: Settings) -> None:
     note("writing a token", milliseconds(batch.step, Backlog.LENGTH))
     del batch
     release_memory()
-    step, row = Step(target, settings), made_up_row(target, settings)
+    step = Step(target, settings)
+    row = made_up_row(target, settings)
     note("the update", milliseconds(step.update))
     note("the target's pass", milliseconds(partial(step.states, row)))
     note("drafter and losses", milliseconds(partial(step.learn, row, step.states(row))))
-    prompt = make_prompt(target, min(512, row.input_ids.numel()))
-    for name, method, budget in ("a plain token", "plain", 0), ("a round of 64 nodes", "all", 64):
-        note(name, time_round(step.drafter.eval(), prompt, method, budget, rounds=10))
+    drafter = step.drafter.eval()
+    drafter.zero_grad()
+    del step
+    release_memory()
+    decoders = time_decoders(drafter, make_prompt(target, min(512, row.input_ids.numel())))
 
-    fla = "with" if importlib.util.find_spec("fla") else "without"
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}, {fla} fla"
-    )
-    print(f"{' '.join(sys.argv[1:])}, {target.dtype}, random weights\nCUDA tests: {verdict}\n\n{table(lines)}")
+    fla = "with fla" if importlib.util.find_spec("fla") else "without fla"
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}, {fla}")
+    print(f"{' '.join(sys.argv[1:])}, {target.dtype}, random weights\nCUDA tests: {verdict}\n")
+    print(table(lines), table(decoders), sep="\n")
 
 
 if __name__ == "__main__":
-    sys.argv[1:1] = recipe_for_card()
+    sys.argv[1:1] = recipe_for_gpu()
     configurator.run(main, globals(), also="train.py", spare="target_layers")

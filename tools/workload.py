@@ -18,7 +18,7 @@ from target import Target
 from target.batch import Batch
 from target.decoder import PREFILL_CHUNK
 from target.deltanet import Backlog
-from target.info import check_supported
+from target.supported import check_supported
 from training.optimizer import Optimizer
 from training.ranks import Ranks
 from training.setup import drafter_config
@@ -63,14 +63,12 @@ def read_shape(name: str, layers: int | None = None) -> Any:
     return config
 
 
-def random_target(
-    name: str, device: torch.device, dtype: str, layers: int | None = None, compile: bool = False
-) -> Target:
+def random_target(name: str, device: torch.device, dtype: str, layers: int | None = None, **options: Any) -> Target:
     """As `Target.from_pretrained`, but reads no weights and no tokenizer. Nothing ends its texts early."""
     chosen = pick_dtype("bfloat16" if dtype == "auto" and device.type == "meta" else dtype, device)
     with device:
         language_model = AutoModelForCausalLM.from_config(read_shape(name, layers), dtype=chosen)
-    target = Target(language_model, compile=compile)
+    target = Target(language_model, **options)
     target.stop_ids = []
     return target
 
