@@ -10,19 +10,22 @@ python sample.py --target=openai-community/gpt2 --method=lookup     # needs no d
 On a terminal, the colour changes with each pass of the target.
 """
 
+import io
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from itertools import cycle
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, tee
+from pathlib import Path
 from typing import Any
 
 import configurator
 from checkpoint.locate import default_drafter
 from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
-from data.render import encode_prompt
+from data.render import encode_prompt, parse_answer
 from ddtree import check_budget, generate, needs_drafter
-from model import Drafter, load_models
+from model import load_models
 from target import Target, stream_text
 from target.sampling import check_sampling
 
@@ -49,91 +52,96 @@ min_p: float | None = None  # and among those that have this share of the best o
 stop_strings: str | list[str] | None = None  # end the answer with the token that completes one of these
 seed: int | None = None  # repeats a sample, under any method and budget
 # the speed
-method = "all"  # all, conditioned, ddtree, chain, lookup or plain
+method = "all"  # one of ddtree.METHODS: all, conditioned, ddtree, chain, lookup or plain
 tree_budget: int | str = "auto"  # nodes a round; auto sizes each tree for this machine
 block_size: int | None = None  # lower than the drafter's own, to draft less
 
-
 EXAMPLE = "A baker makes 12 trays of 8 rolls and sells 70 of the rolls. How many rolls are left?"
 COLOURS = (36, 33, 35, 32)  # cyan, yellow, magenta, green
-
-
-def first_turn(prompt: str | None, prompt_file: str | None, chat: bool) -> str | None:
-    """From the setting, the file or standard input. If none of them has one, an example."""
-    if prompt is not None and prompt_file is not None:
-        raise Refusal("prompt and prompt_file are both set: give one of them")
-    text = prompt
-    if text is None and (prompt_file or not chat):
-        try:
-            with (
-                refusing("check prompt_file"),
-                open(prompt_file or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(prompt_file)) as file,
-            ):
-                text = "" if file.isatty() else file.read()
-        except UnicodeError as error:
-            raise Refusal(f"{prompt_file or 'standard input'} is not UTF-8 ({error}): save it as UTF-8") from None
-        text = (text if text or prompt_file else EXAMPLE).rstrip("\n")
-    if text is not None and not text.strip():
-        raise Refusal("the prompt is empty: give some text with --prompt, --prompt_file or standard input")
-    return text
-
-
-def turns(first: str | None, chat: bool) -> Iterator[str]:
-    if first:
-        yield first
-    while chat:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line := line.lstrip("\ufeff").strip():
-            yield line
-
-
-def show(pieces: Iterable[str]) -> str:
-    """Print each piece as it comes, on a terminal in the next colour. Returns the whole text."""
-    text = ""
-    for piece, colour in zip(pieces, cycle(COLOURS)):
-        text += piece
-        if sys.stdout.isatty():
-            piece = f"\033[{colour}m{escape_controls(piece)}\033[0m"
-        print(piece, end="", flush=True)
-    print(flush=True)
-    return text
-
-
-def answer(target: Target, drafter: Drafter | None, ids: list[int], options: dict[str, Any]) -> str:
-    """Print the answer as it comes, and then its speed."""
-    gains: list[int] = []
-    generated = generate(target, drafter, ids, max_new_tokens, temperature, **options)
-
-    def rounds() -> Iterator[list[int]]:
-        for tokens in generated:
-            gains.append(len(tokens))
-            yield tokens
-
-    start = time.perf_counter()
-    text = show(stream_text(target, rounds()))
-    tokens, passes, seconds = sum(gains), len(gains), time.perf_counter() - start
-    say(f"{tokens} tokens in {passes} passes: tau {tokens / max(passes, 1):.2f}, {tokens / seconds:.1f} tokens/s")
-    return text
+UTF8: dict[str, Any] = dict(encoding="utf-8-sig", errors="surrogateescape")  # `checked` names any bad bytes
 
 
 def main(settings: Settings) -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
     check_budget(tree_budget)
-    drafts, first = needs_drafter(method), first_turn(prompt, prompt_file, chat)
-    folders = [settings.drafter or default_drafter(out_dir)] if drafts or not settings.target else []
-    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
-    drafter = drafters[0] if drafts else None
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(**UTF8, newline=None)
+    messages = [] if system is None else [{"role": "system", "content": checked(system, "system")}]
+    first_prompt = read_first_prompt()
 
-    how: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
-    list(generate(target, drafter, target.tokenizer.encode(EXAMPLE)[:8], 3, **how))  # so that set-up is not timed
-    options = how | dict(top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings, seed=seed)
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    for turn in turns(first, chat):
+    folders = []
+    if needs_drafter(method) or not settings.target:  # a drafter also names its target
+        folders = [settings.drafter or default_drafter(out_dir)]
+    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
+    drafter = drafters[0] if needs_drafter(method) else None
+    decode = partial(generate, target, drafter, tree_budget=tree_budget, method=method, block_size=block_size)
+    list(decode(target.tokenizer.encode(EXAMPLE)[:8], max_new_tokens=3))  # a warm-up, so that set-up is not timed
+
+    sampling: dict[str, Any] = dict(top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings, seed=seed)
+    for turn in user_turns(first_prompt):
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
-        messages.append({"role": "assistant", "content": answer(target, drafter, ids, options)})
+        answer = show(target, decode(ids, max_new_tokens, temperature, **sampling))
+        messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
+
+
+def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:
+    """Print the answer as it comes, and then its speed. Returns its tokens."""
+    start = time.perf_counter()
+    to_print, to_count = tee(rounds)
+    for piece, colour in zip(stream_text(target, to_print), cycle(COLOURS)):
+        if sys.stdout.isatty():
+            piece = f"\033[{colour}m{escape_controls(piece)}\033[0m"
+        print(piece, end="", flush=True)
+    print(flush=True)
+    seconds = time.perf_counter() - start
+
+    passes = list(to_count)
+    answer = [token for tokens in passes for token in tokens]
+    tau = len(answer) / max(len(passes), 1)
+    say(f"{len(answer)} tokens in {len(passes)} passes: tau {tau:.2f}, {len(answer) / seconds:.1f} tokens/s")
+    return answer
+
+
+def read_first_prompt() -> str | None:
+    """From the setting, the file or standard input, or else an example. A chat needs none."""
+    if prompt is not None and prompt_file is not None:
+        raise Refusal("prompt and prompt_file are both set: give one of them")
+    if prompt is not None:
+        text = checked(prompt, "prompt")
+    elif prompt_file:
+        with refusing("check prompt_file"):
+            text = checked(Path(prompt_file).read_text(**UTF8), prompt_file).rstrip("\n")
+    elif chat:
+        return None
+    else:
+        piped = "" if sys.stdin.isatty() else sys.stdin.read()
+        text = checked(piped or EXAMPLE, "standard input").rstrip("\n")
+    if not text.strip():
+        raise Refusal("the prompt is empty: give some text with --prompt, --prompt_file or standard input")
+    return text
+
+
+def user_turns(first_prompt: str | None) -> Iterator[str]:
+    if first_prompt:
+        yield first_prompt
+    while chat:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:  # Ctrl-D
+            return
+        turn = checked(line, "standard input").lstrip("\ufeff").strip()
+        if turn:
+            yield turn
+
+
+def checked(text: str, source: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise Refusal(f"{source} is not UTF-8: save it or send it as UTF-8") from None
+    return text
 
 
 if __name__ == "__main__":

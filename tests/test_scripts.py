@@ -58,6 +58,18 @@ def test_a_chat_answers_each_line_given_all_before_it(target, capsys, monkeypatc
     assert capsys.readouterr().out == first + answer(target, "Two?", before)
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_standard_input_is_utf8_under_any_code_page(target, chat, capsys, monkeypatch):
+    def sample(line):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(line), encoding="cp1252"))
+        run("sample.py", chat=chat, max_new_tokens=20)
+
+    sample("\ufeffcafé\r\n".encode())
+    assert capsys.readouterr().out == answer(target, "café")
+    with pytest.raises(SystemExit, match="standard input is not UTF-8"):
+        sample(b"caf\xe9\n")
+
+
 def test_the_readmes_example_prints_whole_characters(target, capsys, monkeypatch):
     example = (ROOT / "README.md").read_text(encoding="utf-8").split("```python\n")[1].split("```")[0]
     monkeypatch.setattr(Target, "from_pretrained", lambda _: target)
@@ -90,6 +102,7 @@ def test_with_no_drafter_in_out_the_bundled_one_is_used(tmp_path, capsys, monkey
     "script, settings, cause",
     [
         ("sample.py", dict(prompt=" "), "empty"),
+        ("sample.py", dict(prompt="caf\udce9"), "prompt is not UTF-8"),
         ("sample.py", dict(prompt="x" * 2000), "context"),
         ("sample.py", dict(prompt_file="nowhere.txt"), "nowhere.txt"),
         ("sample.py", dict(prompt="x", out_dir="./nowhere"), "no drafter"),
