@@ -28,7 +28,7 @@ import configurator
 from checkpoint.locate import default_drafter
 from common.messages import Refusal, refusing
 from configurator import Settings
-from data.render import encode_opening, encode_prompt
+from data.render import encode_prompt
 from ddtree import check_budget, generate
 from evaluation.peers import F16, check_build, llama_cpp_timers, peers
 from evaluation.prompts import draw_prompts
@@ -192,8 +192,8 @@ def main(settings: Settings) -> None:
     target, loaded = load_models(folders, settings.target, device, dtype, compile)
     target.load_weights()
     drafters, asked = dict(zip(folders, loaded, strict=True)), []
-    for row, groups in conversations:
-        asked.append(Prompt(read_prompt(target, encode_opening(target.tokenizer, row, thinking)), groups))
+    for question, groups in conversations:
+        asked.append(Prompt(read_prompt(target, question.encode(target.tokenizer, thinking)), groups))
     with refusing("give an out_dir that you can write to"):
         Path(out_dir).mkdir(parents=True, exist_ok=True)
 
@@ -206,7 +206,7 @@ def main(settings: Settings) -> None:
     else:
         answers = write_answers(target, [prompt.ids for prompt in asked], max_new_tokens, seed=seed, **sampling())
     if turns > 1:
-        said = [turn for row, _ in conversations for turn in row.get("messages", []) if turn["role"] == "user"]
+        said = [turn for row, _ in conversations for turn in row.messages if turn["role"] == "user"]
         results["turns"] = time_turns(target, field[-1], (turn["content"] for turn in islice(cycle(said), turns)))
     gains = {name: replay(drafter, asked, answers) for name, drafter in drafters.items()}
     results |= score_tables(gains, [prompt.groups for prompt in asked], answers)

@@ -4,70 +4,121 @@ The text does not depend on the drafter, and a round only ever follows the text.
 states are recorded, the real trees can be walked along the recording, which gives the rounds that decoding would.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from ddtree import make_method, next_tree
-from model import Drafter, Recipe
+from checkpoint.engines import served_top_k
+from ddtree import Tree, make_method, next_tree
+from model import Cache, Drafter, Recipe
 from target import Target
 from target.batch import Batch
+
+ANSWERS_AT_ONCE = 24  # the rows of a batch in write_answers
+ANCHORS_AT_ONCE = 32  # the blocks whose logits are held together in Recording.streaks
 
 
 class Recording:
     """A prompt, the target's answer of at most `limit` tokens, and the hidden states that this drafter reads."""
 
     def __init__(self, drafter: Drafter, prompt: list[int], answer: list[int], limit: int) -> None:
-        self.prompt, self.answer, self.limit = prompt, answer, limit
+        self.prompt = prompt
+        self.answer = answer
+        self.limit = limit
         self.tokens = torch.tensor([prompt + answer])
-        states = drafter.target.hidden_states(self.tokens, drafter.config.target_layer_ids)
-        self.tapped, self.last_hidden = (each.cpu() for each in states)  # a GPU has no room to keep them
+        tapped, last_hidden = drafter.target.hidden_states(self.tokens, drafter.config.target_layer_ids)
+        self.tapped = tapped.cpu()  # a GPU has no room to keep every recording's states
+        self.last_hidden = last_hidden.cpu()
 
     def rounds(
         self, drafter: Drafter, method: str, tree_budget: int, temperature: float = 0.0, seed: int = 0
     ) -> list[int]:
         """How many tokens each pass of `generate` would yield, given the temperature and seed of the answer."""
-        proposer, start = make_method(drafter.target, drafter, method, tree_budget), len(self.prompt)
-        tapped, rounds, written = self.tapped[0].to(drafter.target.device), [1], 1
+        proposer = make_method(drafter.target, drafter, method, tree_budget)
         proposer.prepare()
-        proposer.start(self.prompt + self.answer[:1], tapped[:start], temperature, seed)
-        drafter.cache.owner = None  # this text is not the target's last
+        tapped = self._states(drafter, proposer.layer_ids)
+        proposer.start(self.prompt + self.answer[:1], tapped[: len(self.prompt)], temperature, seed)
+        drafter.cache.owner = None  # this text is not the target's last, so decoding must not reuse its context
+        rounds = [1]  # the prompt's pass gives the first token
+        written = 1
         while written < len(self.answer):
             tree = next_tree(proposer, self.answer[written - 1], max_depth=self.limit - written - 1)
-            # The pick at a node is known if the node lies on the text, and the walk reaches no other.
-            ahead = dict(enumerate(self.answer[written:-1]))
-            path = tree.walk([ahead.get(depth) for depth in (0, *tree.depths)].__getitem__)
-            proposer.accept(self.answer[written:][: len(path)], tapped[start + written - 1 :][: len(path)])
-            rounds.append(len(path))
-            written += len(path)
+            gained = len(_walk_along(tree, self.answer[written:-1]))  # the answer's last token ends any round
+            anchor_place = len(self.prompt) + written - 1
+            proposer.accept(self.answer[written : written + gained], tapped[anchor_place : anchor_place + gained])
+            rounds.append(gained)
+            written += gained
         return rounds
 
     def loss(self, drafter: Drafter) -> float:
-        tapped, last_hidden = (each.to(drafter.target.device) for each in (self.tapped, self.last_hidden))
+        device = drafter.target.device
         in_answer = torch.arange(self.tokens.shape[1])[None] >= len(self.prompt)
-        return plain_loss(drafter, tapped, last_hidden, self.tokens, in_answer)
+        return plain_loss(drafter, self.tapped.to(device), self.last_hidden.to(device), self.tokens, in_answer)
 
     @torch.no_grad()
     def streaks(self, drafter: Drafter, best: int = 8) -> list[int]:
-        """For each anchor, 1 + the run of slots whose token is among the drafter's `best`."""
-        streaks, tapped, tokens = [], self.tapped.to(drafter.target.device), self.tokens[0]
-        for anchors in torch.arange(len(self.prompt), len(tokens) - 1).split(32):
-            if len(anchors):
-                places = anchors[:, None] + torch.arange(1, drafter.config.block_size)
-                logits = drafter.block_logits(tapped, self.tokens, anchors)
-                labels = F.pad(tokens, (0, drafter.config.block_size), value=-1)[places]
-                hits = (logits.topk(min(best, logits.shape[-1])).indices.cpu() == labels[..., None]).any(-1)
-                streaks += (1 + hits.cumprod(1).sum(1)).tolist()
+        """For each anchor, 1 + how many slots in a row have the true token among the drafter's `best` guesses."""
+        block_size = drafter.config.block_size
+        tapped = self.tapped.to(drafter.target.device)
+        padded_tokens = F.pad(self.tokens[0], (0, block_size), value=-1)  # no guess is right past the text's end
+        last_place = self.tokens.shape[1] - 1
+        streaks = []
+        for first in range(len(self.prompt), last_place, ANCHORS_AT_ONCE):
+            anchors = torch.arange(first, min(first + ANCHORS_AT_ONCE, last_place))
+            labels = padded_tokens[anchors[:, None] + torch.arange(1, block_size)]  # [anchors, slots]
+            logits = drafter.block_logits(tapped, self.tokens, anchors)
+            guesses = logits.topk(min(best, logits.shape[-1])).indices.cpu()  # [anchors, slots, best]
+            hits = (guesses == labels[..., None]).any(-1)
+            streaks += (1 + hits.cumprod(1).sum(1)).tolist()
         return streaks
+
+    def _states(self, drafter: Drafter, layer_ids: Sequence[int]) -> Tensor:
+        """The target's states [T, K*H] at the layers that a method asks for, which need not be the drafter's."""
+        if layer_ids and list(layer_ids) != list(drafter.config.target_layer_ids):
+            tapped, _ = drafter.target.hidden_states(self.tokens, layer_ids)
+            return tapped[0]
+        return self.tapped[0].to(drafter.target.device)
+
+
+def _walk_along(tree: Tree, upcoming: list[int]) -> list[int]:
+    """The tree's path along the recorded text. At a node of depth d on that path, the target picked upcoming[d]."""
+    depths = [0, *tree.depths]
+    pick_at_depth = dict(enumerate(upcoming))
+    return tree.walk(lambda node: pick_at_depth.get(depths[node]))
+
+
+def as_served(drafter: Drafter) -> Drafter:
+    """A copy that shares the weights, and drafts as vLLM and SGLang do: with no shortlist, and their selector's k."""
+    served = copy(drafter)
+    served._modules = dict(drafter._modules)  # so that replacing the selector leaves the original's in place
+    served.cache = Cache()
+    served.config = copy(drafter.config)
+    served.config.shortlist = 0
+    if drafter.candidate_selector is not None:
+        top_k = served_top_k(drafter.config.selector_top_k, drafter.config.hidden_size)
+        selector = copy(drafter.candidate_selector)
+        selector.top_k = min(top_k, selector.top_k)
+        served.candidate_selector = selector
+    return served
+
+
+def served_rounds(drafter: Drafter, recordings: Iterable[Recording]) -> list[list[int]]:
+    """Each recording's rounds as vLLM and SGLang will run the drafter: as a chain, with no lookup."""
+    served = as_served(drafter)
+    return [recording.rounds(served, "chain", tree_budget=0) for recording in recordings]  # a chain takes no budget
 
 
 @torch.no_grad()
-def plain_loss(drafter: Drafter, *document: torch.Tensor) -> float:
+def plain_loss(drafter: Drafter, tapped: Tensor, last_hidden: Tensor, input_ids: Tensor, loss_mask: Tensor) -> float:
     """The cross-entropy of the plain recipe, always on the same anchors."""
-    recipe, dice = Recipe(max_anchors=16, recompute=False), torch.Generator().manual_seed(0)
-    return float(drafter(*document, recipe=recipe, generator=dice)[1]["ce"])
+    recipe = Recipe(max_anchors=16, recompute=False)
+    rng = torch.Generator().manual_seed(0)
+    _, metrics = drafter(tapped, last_hidden, input_ids, loss_mask, recipe=recipe, generator=rng)
+    return float(metrics["ce"])
 
 
 def write_answers(
@@ -80,11 +131,14 @@ def write_answers(
 ) -> list[list[int]]:
     """The target's answers, written in batches of prompts of like length. `options` are a Sampler's."""
     answers: dict[int, list[int]] = {}
-    order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    for group in (order[start : start + 24] for start in range(0, len(order), 24)):
-        batch = Batch(target, len(group), min(len(prompts[group[-1]]) + max_new_tokens, target.max_length))
-        for i in group:
-            batch.add(i, prompts[i], max_new_tokens, temperature, seed + i, **options)
+    shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    for start in range(0, len(prompts), ANSWERS_AT_ONCE):
+        indices = shortest_first[start : start + ANSWERS_AT_ONCE]
+        longest_prompt = prompts[indices[-1]]
+        capacity = min(len(longest_prompt) + max_new_tokens, target.max_length)
+        batch = Batch(target, len(indices), capacity)
+        for index in indices:
+            batch.add(index, prompts[index], max_new_tokens, temperature, seed + index, **options)
         while len(batch):
             answers.update(batch.step())
-    return [answers[i] for i in range(len(prompts))]
+    return [answers[index] for index in range(len(prompts))]

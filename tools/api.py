@@ -1,8 +1,11 @@
 """Train a DFlash drafter and decode with DDTree. An install holds this file as nanodflash/__init__.py."""
 
+from importlib.metadata import version
+
 from data import read_conversations
 from ddtree import build_tree, generate
 from model import Drafter
 from target import Target, stream_text
 
+__version__ = version("nanodflash")  # written in pyproject.toml
 __all__ = ["Drafter", "Target", "build_tree", "generate", "read_conversations", "stream_text"]

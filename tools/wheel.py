@@ -14,6 +14,7 @@ MOVED = {"tools/api.py": "__init__.py", "tools/launcher.py": "__main__.py"}
 
 def packaged(source: str) -> str:
     source = re.sub(rf"^( *)from ({OURS})([. ])", r"\1from nanodflash.\2\3", source, flags=re.MULTILINE)
+    source = re.sub(rf'"((?:{OURS})(?:\.\w+)*:[A-Z]\w*)"', r'"nanodflash.\1"', source)  # as in ddtree.METHODS
     return re.sub(rf"^( *)import ({OURS})$", r"\1from nanodflash import \2", source, flags=re.MULTILINE)
 
 
