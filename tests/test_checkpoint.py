@@ -10,7 +10,8 @@ from tiny import VOCAB, random_drafter, save_target
 from transformers import AutoConfig
 
 from checkpoint.config import FULL, SLIDING
-from checkpoint.files import read_config
+from checkpoint.files import read_config, weight_files
+from checkpoint.locate import BUNDLED
 from model import Drafter
 from target import Target
 
@@ -130,3 +131,19 @@ def test_a_published_drafter_for_gemma_4_takes_the_targets_scaled_embeddings_and
     torch.testing.assert_close(rows * silent.config.input_embedding_scale, gemma.model.get_input_embeddings()(ids))
     silent.save_pretrained(tmp_path / "tuned")
     assert read_config(tmp_path / "tuned") == silent.config
+
+
+def test_the_bundled_drafter_is_found_by_its_name_from_any_folder(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "pretrained/smollm2-135m"
+    assert read_config(name) == read_config(BUNDLED) and weight_files(name) == [str(BUNDLED / "model.safetensors")]
+    assert read_config(published(target, tmp_path / name)) == read_config(name)  # a folder of that name comes first
+
+
+def test_a_loaded_drafter_does_not_change_with_its_file(target, tmp_path):
+    file = published(target, tmp_path) / "model.safetensors"
+    drafter = Drafter.from_pretrained(tmp_path, target)
+    before = drafter.fc.weight.clone()
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
+    assert torch.equal(drafter.fc.weight, before)

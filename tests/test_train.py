@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from scripts import ROOT, TINY, flags, log, run, state, torchrun
 from tiny import random_drafter, random_ids, save_target
@@ -17,8 +18,11 @@ from tiny import random_drafter, random_ids, save_target
 import training.evaluate
 import training.run
 import training.state
+from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config
 from configurator import Settings
+from data.pack import Corpus
+from ddtree import generate
 from evaluation.scores import tau
 from model import Drafter
 from target import Target
@@ -125,6 +129,9 @@ def test_a_fine_tune_that_did_harm_says_so_to_the_end(base, whole, tmp_path, mon
     run("train.py", **base | dict(max_iters=2), init_from=whole, out_dir=tmp_path / "out")
     assert f"step 0 of 2, so it has the weights that the run began with, from {whole}" in capsys.readouterr().err
     assert exported_is(tmp_path / "out", state(whole))
+    run("tools/publish.py", out_dir=tmp_path / "out", folder=tmp_path / "upload")
+    card = (tmp_path / "upload/README.md").read_text()
+    assert "starting weights (step 0)" in card and "began from another drafter" in card and whole.name not in card
 
 
 @pytest.mark.parametrize(
@@ -407,9 +414,33 @@ def test_publishing_leaves_the_chats_and_the_paths_behind(base, whole, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     assert not any(str(base["target"].parent).encode() in content for content in files(tmp_path).values())
     assert exported_is(tmp_path, {f"{name}/weight": w for name, w in load_file(whole / "model.safetensors").items()})
-    run("tools/publish.py", out_dir=whole, folder=tmp_path, target="me/mine")
+    run("tools/publish.py", out_dir=whole, folder=tmp_path, target="me/mine", license="mit")
     card, best = (tmp_path / "README.md").read_text(), training.state.read_progress(whole).best_tau
     assert all(part in card for part in ("base_model: me/mine", f"{best:.2f} with a tree", "kl_weight", "vllm serve"))
     assert read_config(tmp_path).target == "me/mine"
     with pytest.raises(SystemExit, match="holds other files"):
         run("tools/publish.py", out_dir=whole, folder=whole)
+
+
+def test_the_model_card_has_the_engines_tau_a_licence_and_the_datas_credit(base, whole, tmp_path):
+    out, target = shutil.copytree(whole, tmp_path / "out"), shutil.copytree(base["target"], tmp_path / "target")
+    (target / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    for name in ("config.json", "state/progress.json"):
+        text = (out / name).read_text().replace(str(base["target"]), str(target))
+        (out / name).write_text(text.replace(str(base["data"]), "hf:allenai/WildChat-1M:train"))
+    run("tools/publish.py", out_dir=out, folder=tmp_path / "upload", credit="With thanks to {Ada}.")
+    card = ModelCard.load(tmp_path / "upload/README.md")
+    assert (card.data.license, card.data.pipeline_tag) == ("apache-2.0", "text-generation")
+    assert card.data.datasets == ["allenai/WildChat-1M"] and "ODC Attribution" in card.text and "{Ada}" in card.text
+    assert "step 8 of 8. The run began from random weights" in card.text and "ignore its shortlist" in card.text
+
+    # The engines' tau is that of decoding with a chain, on the config that they read.
+    served = Drafter.from_pretrained(out, Target.from_pretrained(target, "cpu"), engines_config(out))
+    prompts = training.evaluate.held_out_prompts(Corpus(out / "tokens"), base["eval_prompts"])
+    rounds = [list(generate(served.target, served, ids, base["eval_tokens"], method="chain")) for ids in prompts]
+    assert f"vLLM and SGLang: {tau([list(map(len, each)) for each in rounds]):.2f}" in card.text
+
+
+def engines_config(folder):
+    stored = json.loads((folder / "config.json").read_text())
+    return DrafterConfig.from_json({key: value for key, value in stored.items() if key != "nanodflash"})

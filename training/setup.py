@@ -54,6 +54,8 @@ def _check_init_from(settings: Settings, target: TargetInfo) -> None:
         config.check_fits(target)
     if not settings.show_mask:
         weight_files(settings.init_from)
+    if Path(settings.init_from).is_dir():  # recorded in full, so that a model card never takes it for a hub name
+        settings.init_from = str(Path(settings.init_from).resolve())
 
 
 def _data_limit(settings: Settings) -> int | None:
