@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from defaults import train_script
 from scripts import ROOT, log, run, state
 from tiny import save_target
 
@@ -38,18 +39,7 @@ def recipes(tmp_path, monkeypatch):
 
 @pytest.fixture
 def script(tmp_path):
-    """Writes a train.py that leaves open all that it can, but for these edited defaults."""
-
-    def write(**edits):
-        source = (ROOT / "train.py").read_text(encoding="utf-8")
-        left_open = dict.fromkeys(FIT.fallbacks, "FIT") | dict(data=None, max_iters=None, max_minutes=None, fit=True)
-        for name, value in (left_open | edits).items():
-            source, found = re.subn(rf"^({name}(: [^=]+)? =) .*", rf"\1 {value}", source, flags=re.MULTILINE)
-            assert found == 1
-        (tmp_path / "train.py").write_text(source)
-        return tmp_path / "train.py"
-
-    return write
+    return partial(train_script, tmp_path)
 
 
 def fitted(script, *arguments, device, rows, ranks=1):
@@ -82,7 +72,7 @@ def test_a_setting_that_is_given_keeps_its_whole_group_at_the_plain_values(scrip
 def test_any_edited_default_counts_as_its_flag_does(script, device):
     for name, value in (FIT.fallbacks | dict(max_iters=10, max_minutes=1.0)).items():
         with_flag = fitted(script(), f"--{name}={value}", device=device, rows=1000)
-        assert fitted(script(**{name: repr(value)}), device=device, rows=1000) == with_flag
+        assert fitted(script(**{name: value}), device=device, rows=1000) == with_flag
         assert name not in with_flag
 
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from defaults import PLAIN
 from safetensors.torch import load_file
 from scripts import ROOT, TINY, flags, run, state
 from tiny import save_target
@@ -90,7 +91,9 @@ def fork(tmp_path_factory):
 
     rows = [{"prompt": f"Count to {n}.", "completion": " ".join(map(str, range(n)))} for n in range(3, 17)]
     (folder / "chats.json").write_text(json.dumps(rows))
-    settings = TINY | dict(target=save_target(folder / "t"), data=folder / "chats.json", max_iters=4, eval_interval=4)
+    settings = (
+        PLAIN | TINY | dict(target=save_target(folder / "t"), data=folder / "chats.json", max_iters=4, eval_interval=4)
+    )
     run("train.py", **settings, out_dir=folder / "before")
     return folder, settings
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from defaults import PLAIN
 from scripts import ROOT, flags, run
 from tiny import byte_tokenizer, save_target
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -30,7 +31,7 @@ from tools.workload import Step, made_up_row, peak_bytes
 needs_zlab = pytest.mark.skipif(not importlib.util.find_spec("dflash"), reason="needs z-lab's dflash package")
 CPU = torch.device("cpu")
 PHASES = ("writing a token", "the update", "the target's pass", "drafter and losses")
-SMALL = dict(
+SMALL = PLAIN | dict(
     device="cpu", dtype="float32", layers=2, sliding_layers=1, sliding_window=24, block_size=4, row_length=64,
     rows_per_step=2, max_anchors=16, chunk_anchors=8, write_batch_size=4, kl_weight=0.15, cap_weight=0.1,
     eval_prompts=1, eval_tokens=4,
@@ -131,7 +132,7 @@ def test_the_forecast_counts_caches_and_shards_and_reads_no_weights(tmp_path):
 
 def test_the_dry_run_ends_on_a_row_and_names_the_cure(llama, capsys):
     with pytest.raises(SystemExit, match="needs 3.0 GiB, and the limit is 1: .*lower max_anchors"):
-        command(dry_run, **SMALL, target=llama, limit=1, conversations=10**7, mean_tokens=32, epochs=3, ranks=2)
+        command(dry_run, **SMALL | dict(conversations=10**7, epochs=3), target=llama, limit=1, mean_tokens=32, ranks=2)
     output = capsys.readouterr().out
     writing, update, *row = (cells(output, name) for name in PHASES)
     kernels, seconds = sum(part[1] for part in row), sum(part[-1] for part in row) / 1000
@@ -155,7 +156,7 @@ def test_the_plain_step_finds_the_same_gradients_as_ours(llama):
 @needs_zlab
 def test_time_step_reports_parts_anchors_and_peers(llama, capsys, monkeypatch):
     monkeypatch.setitem(time_step.PROBE_SIZES, "cpu", [64])
-    command(time_step, **SMALL, target=llama, repeats=1, shortlist=64, ranks=2, selector_rank=4, target_layers=3)
+    command(time_step, **SMALL | dict(shortlist=64, selector_rank=4), target=llama, repeats=1, ranks=2, target_layers=3)
     output = capsys.readouterr().out
     assert "3 layers" in output and "A step is 1 x 64 tokens" in output
     assert [len(cells(output, name)) for name in ("target", "drafter", "loss", "optimiser", "whole step")] == [3] * 5
@@ -196,7 +197,7 @@ def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypa
     assert len(results()) == 4
 
     own = dict(SMALL, target=tmp_path / "t", data=tmp_path / "conversations", out_dir=tmp_path, max_minutes=1e-9)
-    command(ablation, **own, max_iters=2, seeds=[0], variants={"mine": {}, "deeper": {"layers": 3}})
+    command(ablation, **own | dict(max_iters=2), seeds=[0], variants={"mine": {}, "deeper": {"layers": 3}})
     assert [(result["variant"], result["steps"]) for result in results()[4:]] == [("mine", 2), ("deeper", 2)]
     assert re.search(r"deeper .* [+-]\d\.\d+ \[", (tmp_path / "table.md").read_text())
 
@@ -234,7 +235,7 @@ def test_bad_settings_are_refused_in_one_line(llama, tool, settings, message):
 def test_the_speedrun_trains_for_the_time_that_writing_leaves_and_scores_by_category(tmp_path, capsys):
     (tmp_path / "few.jsonl").write_text('{"prompt": "Hi", "category": "chat"}\n{"prompt": "1+1", "category": "maths"}')
     small = dict(target=save_target(tmp_path / "t"), conversations=6, max_new_tokens=8, prompts=tmp_path / "few.jsonl")
-    start = partial(run, "tools/speedrun.py", **SMALL | small, keep_gib=0.1, minutes=2, save=tmp_path / "d")
+    start = partial(run, "tools/speedrun.py", **SMALL | small | dict(keep_gib=0.1), minutes=2, save=tmp_path / "d")
     with patch("time.perf_counter", partial(next, itertools.count(step=10))):  # each look at the clock takes 10 s
         with pytest.raises(SystemExit, match="the data took"):
             start(minutes=0.1)

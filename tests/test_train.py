@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from defaults import PLAIN, train_script
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from scripts import ROOT, TINY, flags, log, run, state, torchrun
@@ -39,7 +40,7 @@ def base(tmp_path_factory):
     (folder / "chats.json").write_text(json.dumps(rows))
     recipe = dict(noise_start=0.1, noise_end=0.01, kl_weight=0.2, cap_weight=0.1, selector_rank=4, shortlist=64)
     paths = dict(target=save_target(folder / "target", "qwen3_5"), data=folder / "chats.json")
-    return TINY | recipe | paths | dict(max_iters=8, eval_interval=3)
+    return PLAIN | TINY | recipe | paths | dict(max_iters=8, eval_interval=3)
 
 
 def after_steps(monkeypatch, steps, action):
@@ -305,7 +306,7 @@ def plain(base, tmp_path_factory):
 
 def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_path, capsys):
     shape = dict(layers=3, selector_rank=4, sliding_window=9)
-    run("train.py", **plain | shape | dict(max_iters=0), out_dir=tmp_path)
+    run(train_script(plain["init_from"]), **plain | shape | dict(max_iters=0), out_dir=tmp_path)
     [line] = [line for line in capsys.readouterr().err.splitlines() if "start fresh" in line]
     old, new = load_file(plain["init_from"] / "model.safetensors"), load_file(tmp_path / "model.safetensors")
     assert set(line.rpartition(": ")[2].split(", ")) == new.keys() - old.keys() > {"layers.2.mlp.up_proj.weight"}
@@ -318,13 +319,13 @@ def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_
 @pytest.mark.parametrize("name, value", dict(layers=1, intermediate_size=32, target_layer_ids=[1]).items())
 def test_a_shape_flag_that_would_lose_tensors_is_refused(plain, name, value, tmp_path):
     with pytest.raises(SystemExit, match=f"--{name}=.* would drop or resize .* which has .*--{name}="):
-        run("train.py", **plain | {name: value}, out_dir=tmp_path)
+        run(train_script(plain["init_from"]), **plain | {name: value}, out_dir=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_recipe_for_another_shape_leaves_the_drafter_its_own_and_says_so(plain, tmp_path, capsys):
     (tmp_path / "recipe.py").write_text("layers = 1\nblock_size = 3\nwarmup = 0.5")
-    run("train.py", str(tmp_path / "recipe.py"), **plain, out_dir=tmp_path / "out")
+    run(train_script(tmp_path), str(tmp_path / "recipe.py"), **plain, out_dir=tmp_path / "out")
     recorded = training.state.read_progress(tmp_path / "out").settings
     assert "keeps its own: --layers=2" in capsys.readouterr().err
     assert [recorded[name] for name in ("layers", "block_size", "intermediate_size", "warmup")] == [2, 3, 24, 0.5]
@@ -344,10 +345,10 @@ def test_an_fp16_target_leaves_the_drafter_the_range_for_its_gradients(base):
 
 def test_epochs_or_minutes_set_the_length_and_bf16_keeps_fp32_weights(base, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(__spec__=Mock()))
-    run("train.py", **base | dict(max_iters=None, dtype="bfloat16"), epochs=1, wandb_project="p", out_dir=tmp_path)
+    run("train.py", **base | dict(max_iters=None, dtype="bfloat16", epochs=1, wandb_project="p"), out_dir=tmp_path)
     assert log(tmp_path)[-1]["epoch"] == 1 and state(tmp_path)["fc.weight/weight"].dtype == torch.float32
     assert wandb.init.return_value.log.call_count == len(log(tmp_path))
-    run("train.py", **base | dict(max_iters=None), max_minutes=1e-6, out_dir=tmp_path, overwrite=True)
+    run("train.py", **base | dict(max_iters=None, max_minutes=1e-6), out_dir=tmp_path, overwrite=True)
     assert log(tmp_path)[-1]["step"] == 1
 
 
@@ -396,7 +397,7 @@ def test_a_run_is_not_overwritten_nor_resumed_on_other_data(base, whole, tmp_pat
 
 @pytest.mark.parametrize("change", [{}, dict(regenerate=True), dict(data=None, conversations=10**6)])
 def test_showing_masks_is_quick_and_leaves_nothing(base, change, tmp_path, capsys):
-    run("train.py", **base | change | dict(row_length=256), max_new_tokens=4, show_mask=True, out_dir=tmp_path)
+    run("train.py", **base | change | dict(row_length=256, max_new_tokens=4), show_mask=True, out_dir=tmp_path)
     assert capsys.readouterr().out.count("\033[30;42m") == 3 and not list(tmp_path.iterdir())
 
 

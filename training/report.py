@@ -98,6 +98,8 @@ def conclude(run: Run) -> None:
     held_out = row_loss(run.drafter, run.corpus.held_out(LOSS_DOCUMENTS))
     if trained_on < OVERFITTED * held_out:
         advice = "More data would help, and more steps on this data much less"
+    elif run.progress.exported_step != run.progress.step:
+        advice = "A lower learning_rate would help, or data that is more like the prompts of the evaluation"
     else:
         advice = "More steps would help: raise epochs, max_iters or max_minutes"
     say(f"The loss is {trained_on:.2f} on the training data and {held_out:.2f} on held-out data. {advice}")
