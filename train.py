@@ -28,7 +28,7 @@ from training.ranks import Ranks
 from training.report import announce, conclude
 from training.run import Run
 from training.settings import check_settings
-from training.setup import check_inputs, keep_states, load_target, settle_settings, trial_run
+from training.setup import check_inputs, drop_kept_states, keep_states, load_target, settle_settings, trial_run
 from training.shape import build_drafter
 from training.state import Progress, open_folder, saved_settings
 
@@ -42,6 +42,7 @@ init_from = "scratch"  # scratch, resume, or a drafter to fine-tune (a folder or
 overwrite = False  # replace the run that is in out_dir
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32 or bfloat16, for both models; the optimiser keeps the drafter's weights in fp32
+graphs = True  # on CUDA, write and evaluate through CUDA graphs; turn this off to step through a layer
 seed = 0  # for the weights, the written data, and the order of rows, anchors and noise
 fit = True  # False gives every FIT setting its plain DFlash value, as --help shows it
 # data
@@ -86,7 +87,9 @@ pack_length: int | None = FIT  # fill rows only this far, for more and smaller s
 rows_per_step = FIT  # over all ranks together
 chunk_anchors = 64  # blocks whose masks and logits exist at once; lower it to save memory
 recompute = True  # keep no activations, and run each layer and slice again for the backward pass; False is faster
-keep_gib = FIT  # room for the target's hidden states, so that it need not make them again in each epoch
+keep_gib = (
+    FIT  # disk space in out_dir for the target's hidden states, so that it need not make them again in each epoch
+)
 optimizer = FIT  # adamw, or muon for the matrices
 muon_steps = FIT  # of Newton-Schulz in an update
 learning_rate = FIT  # at its peak; a cosine takes it to 0
@@ -124,8 +127,8 @@ def main(settings: Settings) -> None:
             say(prepare_data(target or info, settings, ranks, Path(settings.out_dir), resumed).report)
             return
 
-        keep_states(target, settings, resumed)
         pace = None if resumed else trial_run(train, target, settings, ranks)  # fail now, not after hours of writing
+        keep_states(target, settings, ranks, resumed)
         corpus = prepare_data(target, settings, ranks, Path(settings.out_dir), resumed)
         say(corpus.report)
         if pace:
@@ -133,6 +136,7 @@ def main(settings: Settings) -> None:
             announce(target, corpus, settings, pace)
         run = train(target, corpus, settings, ranks, resumed)
         conclude(run)
+        drop_kept_states(target, settings, ranks)
 
 
 def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> Run:

@@ -136,6 +136,12 @@ class DrafterConfig:
             )
         return replace(self, input_embedding_scale=1.0)
 
+    def as_served(self) -> "DrafterConfig":
+        """As vLLM and SGLang read config.json: with no shortlist, and with a selector of a size that they take."""
+        if not self.selector_rank:
+            return replace(self, shortlist=0)
+        return replace(self, shortlist=0, selector_top_k=served_top_k(self.selector_top_k, self.hidden_size))
+
     def check_fits(self, target: TargetInfo) -> None:
         needed = (self.hidden_size, self.num_target_layers, self.vocab_size)
         given = (target.config.hidden_size, target.config.num_hidden_layers, target.config.vocab_size)

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ import training.fit
 from checkpoint.files import read_config
 from data.pack import Corpus
 from training.fit import FIT, fit_to_data, fit_to_device
+from training.run import Run
 from training.state import read_progress
 
 QUICK = dict(device="cpu", eval_tokens=6, selector_rank=4, layers=1, block_size=3, target_layer_ids=[-10, -3])
@@ -84,6 +86,24 @@ def test_edited_defaults_are_what_runs_and_a_resumed_run_keeps_its_own(script, t
     assert (settings["learning_rate"], settings["epochs"], settings["conversations"]) == (1e-4, 1, 7)
     run(script(layers=2, learning_rate=1e-4, epochs=1), **given, init_from="resume", epochs=1.5)
     assert "keeps its --layers=3," in capsys.readouterr().err
+
+
+def test_a_run_that_is_all_fitted_resumes_bit_for_bit(script, tmp_path, monkeypatch):
+    given = dict(target=save_target(tmp_path / "t"), device="cpu", eval_tokens=2, epochs=6, eval_interval=100)
+    run(script(), **given, out_dir=tmp_path / "whole")
+    record = Run.record
+
+    def record_and_stop(self, applied):
+        record(self, applied)
+        self.stop = signal.SIGTERM if self.progress.step == 3 else 0
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        patched.setattr(Run, "record", record_and_stop)
+        run(script(), **given, out_dir=tmp_path / "broken")
+    assert list((tmp_path / "broken/kept").rglob("*.bin"))  # states that are made again would round differently
+    run(script(), out_dir=tmp_path / "broken", init_from="resume")
+    torch.testing.assert_close(state(tmp_path / "broken"), state(tmp_path / "whole"), atol=0, rtol=0)
+    assert not (tmp_path / "broken/kept").exists()
 
 
 def test_conversations_that_were_written_with_other_fitted_settings_are_trained_on(script, tmp_path):

@@ -135,3 +135,11 @@ def test_saving_says_why_llama_cpp_cannot_run_a_drafter(target, tmp_path, capsys
     assert "llama.cpp has one flag" in capsys.readouterr().err
     save(Target.from_pretrained(save_target(tmp_path / "gpt2", "gpt2"), "cpu"), tmp_path / "other")
     assert "does not tap the layers of a gpt2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extra", [{}, dict(selector_rank=4, selector_top_k=48)])
+def test_as_served_is_what_config_json_says_without_our_own_keys(target, tmp_path, extra):
+    save(target, tmp_path, shortlist=64, **extra)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    stored["nanodflash"] = {"target": target.name, "target_identity": target.identity}
+    assert read_config(tmp_path).as_served() == DrafterConfig.from_json(stored) != read_config(tmp_path)

@@ -325,7 +325,8 @@ def test_a_shape_flag_that_would_lose_tensors_is_refused(plain, name, value, tmp
 
 def test_a_recipe_for_another_shape_leaves_the_drafter_its_own_and_says_so(plain, tmp_path, capsys):
     (tmp_path / "recipe.py").write_text("layers = 1\nblock_size = 3\nwarmup = 0.5")
-    run(train_script(tmp_path), str(tmp_path / "recipe.py"), **plain, out_dir=tmp_path / "out")
+    given = {name: value for name, value in plain.items() if name != "warmup"}
+    run(train_script(tmp_path), str(tmp_path / "recipe.py"), **given, out_dir=tmp_path / "out")
     recorded = training.state.read_progress(tmp_path / "out").settings
     assert "keeps its own: --layers=2" in capsys.readouterr().err
     assert [recorded[name] for name in ("layers", "block_size", "intermediate_size", "warmup")] == [2, 3, 24, 0.5]

@@ -14,7 +14,6 @@ from transformers.utils import cached_file
 
 import configurator
 from checkpoint.config import DrafterConfig
-from checkpoint.engines import served_top_k
 from checkpoint.files import read_config, read_weights, write_drafter
 from checkpoint.locate import BUNDLED
 from common.messages import Refusal, refusing_errors, say
@@ -76,8 +75,8 @@ def engine_limits(config: DrafterConfig) -> list[str]:
             f"They ignore its shortlist of {config.shortlist:,} token ids, and draft from the whole vocabulary, "
             "most of which it was rarely trained on."
         )
-    top_k = served_top_k(config.selector_top_k, config.hidden_size)
-    if config.selector_rank and top_k != config.selector_top_k:
+    top_k = config.as_served().selector_top_k
+    if top_k != config.selector_top_k:
         limits.append(f"Their selector ranks {top_k} tokens a slot, and ours {config.selector_top_k}.")
     return limits
 

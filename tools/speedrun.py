@@ -61,7 +61,7 @@ def main(settings: Settings) -> None:
             raise Refusal("the speedrun takes one process: run it with python, not torchrun")
         target = load_target(settings, ranks.device)
         settings = settings.but(out_dir=folder, eval_interval=2**40, eval_data=None, eval_prompts=1, eval_tokens=2)
-        keep_states(target, settings, None)
+        keep_states(target, settings, ranks)
         corpus = prepare_data(target, settings, ranks, Path(folder))
         writing = (time.perf_counter() - start) / 60
         if not writing < minutes:

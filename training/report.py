@@ -56,7 +56,7 @@ def announce_trial(drafter: Drafter, settings: Settings, pace: Pace) -> None:
 def announce(target: Target, corpus: Corpus, settings: Settings, pace: Pace) -> None:
     rows = len(corpus.rows(settings.seed, 0, settings.pack_length))
     tokens, answer_tokens = corpus.training_tokens()
-    kept = target.kept.share_that_fits(tokens, target.head.weight) if target.kept else 0.0
+    kept = target.kept.share_that_fits(tokens) if target.kept else 0.0
     first = pace.new * settings.rows_per_step
     later = (kept * pace.kept + (1 - kept) * pace.new) * settings.rows_per_step
     if target.kept and must_write(settings) and not settings.server:  # the states were kept as the data was written
@@ -93,6 +93,13 @@ def conclude(run: Run) -> None:
     gain = _with_interval(*paired_difference(lookup, both))
     say(f"Its held-out tau, with a 95% interval, is {score} on {len(alone)} prompts")
     say(f"With lookup it is {tau(both):.2f}, against {tau(lookup):.2f} for lookup alone: a gain of {gain}")
+
+    served_config = exported.config.as_served()
+    del exported  # a GPU has room for one
+    served = Drafter.from_pretrained(run.out, run.drafter.target, served_config)
+    engine_tau = tau(run.evaluate.rounds(served, "chain", budget))
+    run.record_engine_tau(engine_tau)
+    say(f"As vLLM and SGLang will run it, a chain with no shortlist and no lookup, tau is {engine_tau:.2f}")
 
     trained_on = row_loss(run.drafter, run.corpus.trained_on(LOSS_DOCUMENTS))
     held_out = row_loss(run.drafter, run.corpus.held_out(LOSS_DOCUMENTS))

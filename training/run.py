@@ -178,6 +178,13 @@ class Run:
         if self.ranks.rank == 0:
             self.drafter.save_pretrained(self.out, torch.bfloat16)
 
+    def record_engine_tau(self, score: float) -> None:
+        """For the exported drafter's model card."""
+        self.progress.engine_tau = round(score, 4)
+        is_saved = self.progress.folder.startswith(f"step{self.progress.step}-")  # and so has not diverged
+        if is_saved:
+            save_progress(self.out, self.progress, self.ranks)
+
     def check_sound(self, held_out_loss: float) -> bool:
         """Whether the drafter has not diverged, so that its state may replace the last one. Raises if it overflows."""
         step = self.progress.step

@@ -85,7 +85,8 @@ def training_dtype(name: str, device: torch.device) -> str:
 
 
 def load_target(settings: Settings, device: torch.device, resumed: Progress | None = None) -> Target:
-    target = Target.from_pretrained(settings.target, device, training_dtype(settings.dtype, device))
+    dtype = training_dtype(settings.dtype, device)
+    target = Target.from_pretrained(settings.target, device, dtype, graphs=settings.graphs)
     target.load_weights()
     say(f"{target.name} runs on {target.device}, in {str(target.dtype).removeprefix('torch.')}")
     if resumed:
@@ -109,11 +110,20 @@ def settle_settings(settings: Settings, target: Target | None) -> None:
         adopt_shape(target, settings)
 
 
-def keep_states(target: Target, settings: Settings, resumed: Progress | None) -> None:
-    """Have the target keep the hidden states that it makes, up to `keep_gib`."""
+def keep_states(target: Target, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> None:
+    """Have the target keep the hidden states that it makes in out_dir, up to `keep_gib` on each rank."""
     if settings.keep_gib:
         config = drafter_config(target, settings, resumed.config if resumed else None)
-        target.kept = KeptStates(config.target_layer_ids, settings.keep_gib)
+        folder = Path(settings.out_dir, "kept")
+        target.kept = KeptStates(folder, target, config.target_layer_ids, settings.keep_gib, ranks.rank)
+
+
+def drop_kept_states(target: Target, settings: Settings, ranks: Ranks) -> None:
+    """A run that has ended has no more use for them, and they can take gigabytes."""
+    ranks.wait()
+    if target.kept and ranks.rank == 0:
+        shutil.rmtree(Path(settings.out_dir, "kept"), ignore_errors=True)
+    target.kept = None
 
 
 def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ranks: Ranks) -> Pace:
@@ -126,6 +136,7 @@ def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ran
         fields=None,
     )  # fmt: skip
     try:
+        keep_states(target, trial, ranks)
         filler = write_filler(folder, length) if ranks.rank == 0 else ""
         corpus = tokenized(target, trial, ranks, filler, folder)
         with redirect_stderr(StringIO()):
@@ -134,6 +145,7 @@ def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ran
     except Refusal as error:
         raise Refusal(f"the trial run failed: {error}".replace(str(folder), settings.out_dir)) from error
     finally:
+        target.kept = None
         if ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the files that are still mapped
     if run.progress.skipped:
@@ -142,7 +154,7 @@ def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ran
     # Both steps had the same document, so the second found the target's states, if any are kept.
     second = run.step_seconds / ranks.size
     first = (run.progress.seconds - run.step_seconds) / ranks.size
-    pace = Pace(new=first if target.kept else second, kept=second)
+    pace = Pace(new=first if settings.keep_gib else second, kept=second)
     announce_trial(run.drafter, settings, pace)
     del run
     release_memory()
