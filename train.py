@@ -87,9 +87,7 @@ pack_length: int | None = FIT  # fill rows only this far, for more and smaller s
 rows_per_step = FIT  # over all ranks together
 chunk_anchors = 64  # blocks whose masks and logits exist at once; lower it to save memory
 recompute = True  # keep no activations, and run each layer and slice again for the backward pass; False is faster
-keep_gib = (
-    FIT  # disk space in out_dir for the target's hidden states, so that it need not make them again in each epoch
-)
+keep_gib = FIT  # disk space for the target's hidden states, so that it need not make them again in each epoch
 optimizer = FIT  # adamw, or muon for the matrices
 muon_steps = FIT  # of Newton-Schulz in an update
 learning_rate = FIT  # at its peak; a cosine takes it to 0

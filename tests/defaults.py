@@ -1,9 +1,10 @@
 """train.py's defaults are there to be edited, so a test that depends on one pins it with these."""
 
-import re
+import ast
 
 from scripts import ROOT
 
+from configurator import assigned
 from training.fit import FIT
 
 OTHERS = dict(
@@ -16,10 +17,12 @@ PLAIN = FIT.fallbacks | OTHERS  # to give as flags
 
 def train_script(folder, **edits):
     """Writes a train.py that leaves open all that it can, but for these edited defaults."""
-    source = (ROOT / "train.py").read_text(encoding="utf-8")
+    module = ast.parse((ROOT / "train.py").read_bytes())
     values = dict.fromkeys(FIT.fallbacks, "FIT") | {name: repr(value) for name, value in (OTHERS | edits).items()}
-    for name, value in values.items():
-        source, found = re.subn(rf"^({name}(: [^=]+)? =) .*", rf"\1 {value}", source, flags=re.MULTILINE)
-        assert found == 1
-    (folder / "train.py").write_text(source, encoding="utf-8")
+    for statement in module.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            for name in assigned(statement) & values.keys():
+                statement.value = ast.parse(values.pop(name), mode="eval").body
+    assert not values
+    (folder / "train.py").write_text(ast.unparse(module), encoding="utf-8")
     return folder / "train.py"
