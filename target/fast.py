@@ -108,16 +108,16 @@ class FusedLayer(nn.Module):
             self.qk_norm_eps = attention.q_norm.variance_epsilon
 
     def forward(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], tree: TreePass, **_: Any) -> Tensor:
-        if tree.turns is None:  # the first layer makes it for all
+        if tree.rotation is None:  # the first layer makes it for all
             cos, sin = position_embeddings
-            tree.turns = torch.complex(cos.float(), sin.float())[:, None, :, : self.head_dim // 2]
+            tree.rotation = torch.complex(cos.float(), sin.float())[:, None, :, : self.head_dim // 2]
 
         qkv = self.qkv(_normalise(x, self.attention_floor)).float()
         qkv = qkv.view(*x.shape[:2], -1, self.head_dim).transpose(1, 2)  # [B, all heads, N, head_dim]
         qk = qkv[:, : self.rotated_heads]  # a view, so the next lines change qkv
         if self.qk_norm_weight is not None:
             torch.mul(F.rms_norm(qk, [self.head_dim], eps=self.qk_norm_eps), self.qk_norm_weight, out=qk)
-        qk.view(torch.complex64).mul_(tree.turns)
+        qk.view(torch.complex64).mul_(tree.rotation)
         qkv = qkv.to(x.dtype)
         attended = self.cache.attend(qkv[:, : self.query_heads], qkv[:, self.query_heads :], tree)
         x = self.out(attended.flatten(2)).add_(x)

@@ -145,6 +145,8 @@ def decode_plainly(target, limit=10):
         ("llama", "num_hidden_layers", 3),
         ("gemma3", "sliding_window", 3),  # in the nested text config
         ("gemma4", "sliding_window", 3),
+        ("gemma2", "final_logit_softcapping", 1.0),
+        ("granite", "logits_scaling", 0.5),
     ],
 )
 def test_an_edit_to_the_config_is_followed(family, key, value, tmp_path):
@@ -164,7 +166,7 @@ def test_an_edit_that_the_model_ignores_is_ignored_and_one_that_cannot_be_follow
     target.model.generation_config.num_beams = 2
     assert decode_plainly(target) == before
     notices = capsys.readouterr().err
-    assert "slower" not in notices
+    assert "beam_search, which is ignored" in notices and "slower" not in notices
     target.model.config.rope_parameters.update(rope_type="dynamic", factor=2.0)
     for _ in range(2):
         with pytest.raises(Refusal, match="RoPE changes"):
