@@ -60,10 +60,10 @@ def block_mask(context: Tensor, blocks: Tensor, starts: Tensor, causal: bool, wi
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [heads, n, size], half against half."""
+    """RoPE on [heads, n, size]: each number in a head's first half turns with its partner in the second."""
     cos, sin = rope.to(x.dtype)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    partners = x.roll(x.shape[-1] // 2, dims=-1)
+    return x * cos + partners * sin
 
 
 class RMSNorm(nn.RMSNorm):
@@ -86,22 +86,27 @@ class Attention(nn.Module):
 
     def keys_values(self, x: Tensor, rope: Tensor) -> Tensor:
         """For context and blocks alike: [..., H] -> [2, key heads, n, size]."""
-        return torch.stack([rotate(self.k_norm(self._heads(self.k_proj(x))), rope), self._heads(self.v_proj(x))])
+        keys = rotate(self.k_norm(self._split_heads(self.k_proj(x))), rope)
+        values = self._split_heads(self.v_proj(x))
+        return torch.stack([keys, values])
 
     def forward(self, x: Tensor, rope: Tensor, context: Tensor, views: Sequence[View]) -> Tensor:
-        sizes = [len(mask) for _, mask in views]  # a view at a time, since one mask would grow as the square of A
-        all_queries = rotate(self.q_norm(self._heads(self.q_proj(x))), rope).split(sizes, dim=1)
-        all_own = self.keys_values(x, rope).split(sizes, dim=2)
-        mixed = []
+        """Blocks [A, B, H] attend a view at a time, since one mask for all would grow as the square of A."""
+        sizes = [len(mask) for _, mask in views]
+        all_queries = rotate(self.q_norm(self._split_heads(self.q_proj(x))), rope).split(sizes, dim=1)
+        all_own = self.keys_values(x, rope).split(sizes, dim=2)  # the blocks' own keys and values
+        outputs = []
         for queries, own, (stretch, mask) in zip(all_queries, all_own, views, strict=True):
             keys, values = torch.cat([context[:, :, stretch], own], dim=2)[:, None]  # the context goes in front
             group = len(queries) // keys.shape[1]  # heads that share their keys are stacked as extra queries
             stacked = queries.reshape(*keys.shape[:2], -1, self.head_dim)
-            mixed.append(sdpa(stacked, keys, values, mask.repeat(group, 1)).reshape(queries.shape).transpose(0, 1))
-        return self.o_proj(torch.cat(mixed).reshape(*x.shape[:2], -1))
+            output = sdpa(stacked, keys, values, mask.repeat(group, 1))
+            outputs.append(output.reshape(queries.shape).transpose(0, 1))
+        return self.o_proj(torch.cat(outputs).reshape(*x.shape[:2], -1))
 
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.flatten(0, -2).unflatten(1, (-1, self.head_dim)).transpose(0, 1)
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """[..., heads * size] -> [heads, n, size]"""
+        return x.reshape(-1, x.shape[-1] // self.head_dim, self.head_dim).transpose(0, 1)
 
 
 class MLP(nn.Module):
@@ -131,7 +136,8 @@ class Layer(nn.Module):
         attend: Callable = partial(self.self_attn, rope=rope, context=context, views=views)
         mlp: Callable = self.mlp
         if self.attention_conv and self.mlp_conv:  # extension: DFlash 2 wraps each in convolutions along the block
-            attend, mlp = partial(self.attention_conv, attend), partial(self.mlp_conv, mlp)
+            attend = partial(self.attention_conv, attend)
+            mlp = partial(self.mlp_conv, mlp)
         x = x + attend(self.input_layernorm(x))
         return x + mlp(self.post_attention_layernorm(x))
 
@@ -158,8 +164,9 @@ class Recipe:
 
     @classmethod
     def of(cls, settings: Any, noise: float) -> "Recipe":
-        named = {field.name: getattr(settings, field.name, field.default) for field in fields(cls)}
-        return cls(**named | {"noise": noise})  # type: ignore[arg-type]
+        named: dict[str, Any] = {field.name: getattr(settings, field.name, field.default) for field in fields(cls)}
+        named["noise"] = noise
+        return cls(**named)
 
     def call(self, function: Callable, *inputs: Any) -> Any:
         """With `recompute`, the function's activations are not kept: the backward pass runs it again."""
@@ -176,7 +183,8 @@ def cross_entropy(log_q: Tensor, labels: Tensor) -> Tensor:
 def kl_divergence(log_q: Tensor, teacher: Tensor, rows: Tensor) -> Tensor:
     """KL(p || q). Slots of different blocks share a teacher: `rows` points each into the teacher's logits [n, V]."""
     p = teacher.softmax(-1)
-    return dot(p, teacher.log_softmax(-1))[rows] - dot(p[rows], log_q)
+    negative_entropy = dot(p, teacher.log_softmax(-1))
+    return negative_entropy[rows] - dot(p[rows], log_q)
 
 
 def cap_entropy(log_q: Tensor, temperature: float) -> Tensor:
@@ -193,7 +201,8 @@ def gamma_weights(valid: Tensor, gamma: float) -> Tensor:
 def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
     """D-PACE: a slot counts by the accepted length that hangs on it, as the drafter now stands."""
     reached = (0.5 + 0.5 * torch.exp(-ce.detach())).cumprod(1) * valid  # exp(-ce) is q(label)
-    return reached.flip(1).cumsum(1).flip(1) * valid
+    from_here_on = reached.flip(1).cumsum(1).flip(1)
+    return from_here_on * valid
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
@@ -224,15 +233,19 @@ def draw_anchors(loss_mask: Tensor, lengths: Tensor, count: int, generator: torc
     usable = loss_mask.bool() & loss_mask.bool().roll(-1)
     usable[lengths.cumsum(0) - 1] = False
     places = usable.nonzero()[:, 0]
-    return places[torch.randperm(len(places), generator=generator)[:count]].sort().values
+    drawn = torch.randperm(len(places), generator=generator)[:count]
+    return places[drawn].sort().values
 
 
 def place_blocks(
     input_ids: Tensor, loss_mask: Tensor, lengths: Tensor, position_ids: Tensor | None, anchors: Tensor, size: int
 ) -> Blocks:
-    tokens, loss_mask, anchors = input_ids[0].cpu(), loss_mask[0].cpu().bool(), torch.as_tensor(anchors).cpu()
+    tokens = input_ids[0].cpu()
+    loss_mask = loss_mask[0].cpu().bool()
+    anchors = torch.as_tensor(anchors).cpu()
     if len(anchors) == 0:  # nothing to learn here: one block with no valid slot gives a loss of zero
-        anchors, loss_mask = torch.tensor([0]), torch.zeros_like(loss_mask)
+        anchors = torch.tensor([0])
+        loss_mask = torch.zeros_like(loss_mask)
     starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)  # [T], of each place's document
     ends = lengths.cumsum(0).repeat_interleave(lengths)
     positions = torch.arange(len(tokens)) - starts if position_ids is None else position_ids[0].cpu()
@@ -247,10 +260,11 @@ def document_lengths(input_ids: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def add_noise(tapped: Tensor, recipe: Recipe, generator: torch.Generator | None) -> Tensor:
-    dice = torch.Generator(tapped.device).manual_seed(int(torch.randint(2**31, (), generator=generator)))
+    seed = int(torch.randint(2**31, (), generator=generator))
+    rng = torch.Generator(tapped.device).manual_seed(seed)  # the given one is the CPU's
     if recipe.noise_kind == "gaussian":
-        return tapped + torch.empty_like(tapped).normal_(0, recipe.noise, generator=dice)
-    return tapped + torch.empty_like(tapped).uniform_(-recipe.noise, recipe.noise, generator=dice)
+        return tapped + torch.empty_like(tapped).normal_(0, recipe.noise, generator=rng)
+    return tapped + torch.empty_like(tapped).uniform_(-recipe.noise, recipe.noise, generator=rng)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -295,7 +309,8 @@ class Drafter(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(config, layer_type) for layer_type in config.layer_types)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.candidate_selector = Selector(config) if config.selector_rank else None  # extension: DFlash 2
-        self.frequencies, self.rope_gain = config.rope(target.device)  # no buffer, which would be cast to bf16
+        frequencies, self.rope_gain = config.rope(target.device)
+        self.frequencies = torch.cat([-frequencies, frequencies])  # not a buffer, which would be cast to bf16
         self.cache = Cache()
 
     def encode_context(self, tapped: Tensor, positions: Tensor) -> list[Tensor]:
@@ -322,14 +337,15 @@ class Drafter(nn.Module):
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Through the target's head, or a part or a packed copy of it."""
-        logits = (head or self.target.head)(hidden.to(self.target.dtype))
+        head = head or self.target.head
+        logits = head(hidden.to(self.target.dtype))
         if self.config.output_multiplier != 1:
             logits = logits * self.config.output_multiplier
         cap = self.config.final_logit_softcapping
         return torch.tanh(logits / cap) * cap if cap else logits
 
     def rope(self, positions: Tensor) -> Tensor:
-        """Cosines and sines [2, n, size / 2], in fp32 whatever the weights are in."""
+        """Cosines and sines [2, n, size], in fp32 whatever the weights are in. The first half's sines are negated."""
         angles = positions[:, None] * self.frequencies
         return torch.stack([angles.cos(), angles.sin()]) * self.rope_gain
 
@@ -349,7 +365,9 @@ class Drafter(nn.Module):
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss of a packed row, and its parts. `metrics["weight"]` is the sum of the slots' weights."""
-        recipe, lengths, tapped = recipe or Recipe(), document_lengths(input_ids, lengths), all_hidden_states[0]
+        recipe = recipe or Recipe()
+        lengths = document_lengths(input_ids, lengths)
+        tapped = all_hidden_states[0]
 
         # Pick blocks.
         if anchors is None:
@@ -369,13 +387,15 @@ class Drafter(nn.Module):
         slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
 
         # Weigh the slots. Every mean is over the whole row, so the slices leave no trace.
-        valid, right = send(blocks.valid, hidden.device), slots.pop("right")
+        valid = send(blocks.valid, hidden.device)
+        right = slots.pop("right")
         weights = dpace_weights(valid, slots["ce"]) if recipe.dpace else gamma_weights(valid, recipe.gamma)
         parts = {name: mean(values, weights) for name, values in slots.items()}
         if recipe.cap_weight:  # be more confident where you are already right
             parts["cap"] = mean(slots["cap"], weights * right)
             parts["loss"] = parts["loss"] + recipe.cap_weight * parts["cap"]
-        metrics = parts | {"accuracy": (right & valid).sum(0) / valid.sum(0).clamp(min=1), "weight": weights.sum()}
+        accuracy = (right & valid).sum(0) / valid.sum(0).clamp(min=1)  # of each slot
+        metrics = parts | {"accuracy": accuracy, "weight": weights.sum()}
         return parts["loss"], {name: value.detach() for name, value in metrics.items()}
 
     def slot_losses(
@@ -403,7 +423,8 @@ class Drafter(nn.Module):
 
     def run_row(self, tapped: Tensor, blocks: Blocks, recipe: Recipe) -> Tensor:
         """The hidden states [A, B-1, H] of all the blocks' slots, on the row's context [T, K*H]."""
-        device, anchors = tapped.device, blocks.places[:, 0]
+        device = tapped.device
+        anchors = blocks.places[:, 0]
 
         def view(places: Tensor, starts: Tensor, causal: bool, window: int | None) -> View:
             first = max(int(starts.min()), int(places.min()) - (window or len(tapped)))  # none of them sees earlier
@@ -429,7 +450,8 @@ class Drafter(nn.Module):
         position_ids: Tensor | None = None,
     ) -> Tensor:
         """The guesses [A, B-1, V] that decoding would make at each anchor of a row."""
-        everywhere, lengths = torch.ones(input_ids.shape), document_lengths(input_ids, lengths)
+        everywhere = torch.ones(input_ids.shape)
+        lengths = document_lengths(input_ids, lengths)
         blocks = place_blocks(input_ids, everywhere, lengths, position_ids, anchors, self.config.block_size)
         return self.logits(self.run_row(all_hidden_states[0], blocks, DECODING))
 
@@ -438,9 +460,10 @@ class Drafter(nn.Module):
 
     def reserve(self, length: int) -> Tensor:
         """The cache's entries, with room for a context of this length."""
-        entries, like = self.cache.entries, self.norm.weight
-        if entries is None or entries.dtype != like.dtype:
-            entries = like.new_zeros(len(self.layers), 2, self.config.num_key_value_heads, 0, self.config.head_dim)
+        entries = self.cache.entries
+        weight = self.norm.weight
+        if entries is None or entries.dtype != weight.dtype:
+            entries = weight.new_zeros(len(self.layers), 2, self.config.num_key_value_heads, 0, self.config.head_dim)
         if entries.shape[3] < length:
             entries = F.pad(entries, (0, 0, 0, capacity_for(length) - entries.shape[3]))
         self.cache.entries = entries
@@ -460,7 +483,8 @@ class Drafter(nn.Module):
         assert self.cache.entries is not None
         block = length + torch.arange(block_size, device=length.device)[None]
         kinds = [(layer.causal, layer.window) for layer in self.layers]
-        read, views = {}, {}
+        read = {}  # by kind of layer: the positions that it reads, and its view of them
+        views = {}
         for causal, window in dict.fromkeys(kinds):
             reach = min(span, window or span)
             places = length + torch.arange(-reach, 0, device=length.device)

@@ -17,25 +17,29 @@ class BlockConv(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, taps, group_size = config.hidden_size, config.conv_kernel_size, config.conv_group_size
-        self.taps, self.group_size = taps, group_size
+        width = config.hidden_size
+        self.taps = taps = config.conv_kernel_size
+        self.group_size = config.conv_group_size
         self.base_kernel = nn.Parameter(torch.zeros(2, taps, width))  # before and after; tap 0 is the slot itself
-        self.kernel_projection = nn.Linear(width, 2 * taps * width // group_size, bias=False)
+        self.kernel_projection = nn.Linear(width, 2 * taps * width // self.group_size, bias=False)
         nn.init.ones_(self.base_kernel[:, 0])
         nn.init.ones_(self.base_kernel[0, :2])  # so slot 1 reads the anchor before attention has learnt to
         nn.init.zeros_(self.kernel_projection.weight)
 
     def forward(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """A tap's weight is learnt for each channel, plus a term for each group of channels that x itself decides."""
         dynamic = self.kernel_projection(x).unflatten(-1, (2, self.taps, -1, 1))  # [A, B, 2, taps, groups, 1]
-        before, after = zip(self.base_kernel.unflatten(-1, (-1, self.group_size)), dynamic.unbind(2), strict=True)
-        return self._convolve(sublayer(self._convolve(x, *before)), *after)
+        base = self.base_kernel.unflatten(-1, (-1, self.group_size))  # [2, taps, groups, group size]
+        before, after = (base + dynamic).flatten(-2).unbind(2)  # each [A, B, taps, H]
+        return self._convolve(sublayer(self._convolve(x, before)), after)
 
-    def _convolve(self, x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
+    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
         """Blocks are the batch of x [A, B, H], so none reaches into the next."""
-        kernels = (base + dynamic).flatten(-2).unbind(2)
-        output = kernels[0] * x
+        weights = kernel.unbind(2)
+        output = weights[0] * x
         for tap in range(1, self.taps):
-            output = torch.addcmul(output, kernels[tap], F.pad(x, (0, 0, tap, 0))[:, :-tap])
+            earlier = F.pad(x, (0, 0, tap, 0))[:, :-tap]
+            output = torch.addcmul(output, weights[tap], earlier)
         return output
 
 
@@ -44,11 +48,12 @@ class Selector(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, vocab_size, rank = config.hidden_size, config.vocab_size, config.selector_rank
+        vocab_size = config.vocab_size
+        rank = config.selector_rank
         self.top_k = min(config.selector_top_k, vocab_size)
         self.predecessor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
         self.successor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
-        self.hidden_projection = nn.Linear(width, rank, bias=False)
+        self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False)
 
     def loss(
         self, hidden: Tensor, log_q: Tensor, previous: Tensor, labels: Tensor, head: Callable, teacher: Tensor | None
@@ -64,7 +69,10 @@ class Selector(nn.Module):
         successors = F.embedding(tokens, self.successor_codebook)
         query = F.embedding(send(previous, hidden.device), self.predecessor_codebook) * self.hidden_projection(hidden)
         scores = log_q.gather(-1, columns).float() + (successors @ query[..., None])[..., 0]
-        wanted = columns == labels[..., None] if teacher is None else teacher.gather(-1, columns).float().softmax(-1)
+        if teacher is None:
+            wanted = columns == labels[..., None]
+        else:
+            wanted = teacher.gather(-1, columns).float().softmax(-1)
         return -(scores.log_softmax(-1) * wanted).sum(-1)
 
     def codebooks(self) -> tuple[np.ndarray, np.ndarray]:

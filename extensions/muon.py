@@ -15,19 +15,27 @@ class Muon(torch.optim.Optimizer):
         self, params: Iterable[Any], lr: float, weight_decay: float, dtype: torch.dtype, steps: int = 5
     ) -> None:
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=0.9))
-        self.dtype, self.steps = dtype, steps
+        self.dtype = dtype  # of the Newton-Schulz steps
+        self.steps = steps
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in (each for each in group["params"] if each.grad is not None):
-                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
-                average.lerp_(weight.grad, 1 - group["momentum"])
-                update = _orthogonalise(weight.grad.lerp(average, group["momentum"]).to(self.dtype), self.steps)
-                size = 0.2 * max(weight.shape) ** 0.5  # that of an AdamW update, so that one learning rate serves both
-                if self.steps < 5:  # too few to make it orthogonal, and so to know its size
-                    update = update * (min(weight.shape) ** 0.5 / (update.norm() + 1e-7))
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * size)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    update = self._direction(weight, weight.grad, group["momentum"])
+                    size = 0.2 * max(weight.shape) ** 0.5  # that of an AdamW update, so one learning rate serves both
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.add_(update, alpha=-group["lr"] * size)
+
+    def _direction(self, weight: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+        average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+        average.lerp_(gradient, 1 - momentum)
+        nesterov = gradient.lerp(average, momentum)
+        update = _orthogonalise(nesterov.to(self.dtype), self.steps)
+        if self.steps < 5:  # too few to make it orthogonal, and so to know its size
+            update = update * (min(weight.shape) ** 0.5 / (update.norm() + 1e-7))
+        return update
 
 
 def _orthogonalise(matrix: Tensor, steps: int) -> Tensor:
@@ -37,5 +45,6 @@ def _orthogonalise(matrix: Tensor, steps: int) -> Tensor:
     x = matrix / (matrix.norm() + 1e-7)
     for _ in range(steps):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.addmm(x, polynomial, x, beta=3.4445)
     return x

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -65,22 +66,23 @@ def read_shape(name: str, layers: int | None = None) -> Any:
 
 def random_target(name: str, device: torch.device, dtype: str, layers: int | None = None, **options: Any) -> Target:
     """As `Target.from_pretrained`, but reads no weights and no tokenizer. Nothing ends its texts early."""
-    chosen = pick_dtype("bfloat16" if dtype == "auto" and device.type == "meta" else dtype, device)
+    if dtype == "auto" and device.type == "meta":  # the dry run stands for an H100
+        dtype = "bfloat16"
     with device:
-        language_model = AutoModelForCausalLM.from_config(read_shape(name, layers), dtype=chosen)
+        language_model = AutoModelForCausalLM.from_config(read_shape(name, layers), dtype=pick_dtype(dtype, device))
     target = Target(language_model, **options)
     target.stop_ids = []
     return target
 
 
-def zlab_drafter(drafter: Any) -> Any:
+def zlab_drafter(drafter: Drafter) -> Any:
     """z-lab's class, from the dflash package, on the drafter's own parameters."""
     from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
     kind = DFlash2DraftModel if drafter.config.selector_rank else DFlashDraftModel
     with drafter.target.device:
         theirs = kind(AutoConfig.for_model(**drafter.config.to_json()))
-    ours = {name + ".weight" * name.endswith("codebook"): value for name, value in drafter.named_parameters()}
+    ours = {name.replace("codebook", "codebook.weight"): value for name, value in drafter.named_parameters()}
     theirs.load_state_dict(ours, assign=True)
     return theirs
 
@@ -92,7 +94,8 @@ TYPICAL = (2861, 970, 265)  # the documents of a typical row of 4,096 tokens
 
 
 def row_length(target: Target, settings: Any, documents: int = 1) -> int:
-    length, least = min(settings.row_length, target.max_length), max(4 * Backlog.LENGTH, 2 * documents)
+    length = min(settings.row_length, target.max_length)
+    least = max(4 * Backlog.LENGTH, 2 * documents)
     if length < least:
         raise Refusal(f"row_length is {length}: give {least} or more")
     return length
@@ -111,8 +114,10 @@ def full_batch(target: Target, settings: Any) -> Batch:
     """One that is writing data: every row is in use, and the longest has a few steps left."""
     capacity = row_length(target, settings)
     batch = Batch(target, settings.write_batch_size, capacity)
-    for row in range(settings.write_batch_size):
-        batch.add(row, [0] * (1 if row else min(PREFILL_CHUNK + 1, capacity // 2)), capacity, settings.temperature)
+    temperature = float(np.max(settings.temperature))  # it may be a list
+    batch.add(0, [0] * min(PREFILL_CHUNK + 1, capacity // 2), capacity, temperature)
+    for row in range(1, settings.write_batch_size):
+        batch.add(row, [0], capacity, temperature)
     batch.prefill()
     longest = batch.rows[0]
     length = min(capacity - 2 * Backlog.LENGTH, settings.max_new_tokens + 128)
@@ -157,8 +162,8 @@ class Step:
         return self.drafter.target.hidden_states(row.input_ids, self.drafter.config.target_layer_ids, row.lengths)
 
     def learn(self, row: Row, states: tuple[Tensor, Tensor], anchors: Tensor | None = None) -> None:
-        dice = torch.Generator().manual_seed(0)
-        loss, parts = self.drafter(*states, *row, anchors=anchors, recipe=self.recipe, generator=dice)
+        rng = torch.Generator().manual_seed(0)
+        loss, parts = self.drafter(*states, *row, anchors=anchors, recipe=self.recipe, generator=rng)
         (loss * parts["weight"]).backward()
 
     def update(self) -> None:
@@ -198,5 +203,6 @@ def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     results: Any = profile.kineto_results
-    events = sorted((event for event in results.events() if event.name() == "[memory]"), key=lambda at: at.start_ns())
-    return max(accumulate(event.nbytes() for event in events))
+    events = [event for event in results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events))  # a release has negative bytes
