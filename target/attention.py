@@ -40,7 +40,6 @@ class TreePass:
         self.entries = positions[:, :1] + torch.arange(nodes, device=positions.device)  # where the nodes are cached
         self.masks: dict[int | None, Tensor] = {}  # by window, for all the layers that have it
         self.rotation: Tensor | None = None  # RoPE, as the fast path wants it
-        self.turns: Tensor | None = None
         self.terms: list[Any] = []  # what each DeltaNet layer needs for a commit
 
     def first(self, window: int | None) -> int:
