@@ -17,7 +17,6 @@ from numbers import Integral
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +30,7 @@ from target.sampling import Sampler
 # The tree
 
 # What the heap asks: a node's path -> the tokens that may follow it, with their log probabilities, best first.
-Children = Callable[[tuple[int, ...]], list[tuple[int, float]]]
+Children = Callable[[tuple[int, ...]], Iterable[tuple[int, float]]]
 
 
 class Node(NamedTuple):
@@ -52,10 +51,12 @@ class Tree:
 
     def ancestors(self) -> Tensor:
         """The attention mask, root included: true where column j is node i or an ancestor of it."""
-        visible = np.eye(len(self.tokens) + 1, dtype=bool)
+        size = len(self.nodes) + 1
+        rows = [bytearray([1]) + bytes(size - 1)]  # bytes, which copy several times as fast as numpy's rows
         for node, parent in enumerate(self.parents, start=1):
-            visible[node] |= visible[parent]
-        return torch.from_numpy(visible)
+            rows.append(rows[parent].copy())
+            rows[node][node] = 1
+        return torch.frombuffer(bytearray().join(rows), dtype=torch.bool).view(size, size)
 
     def walk(self, pick: Callable[[int], int | None]) -> list[int]:
         """The path from the root that follows the target's pick at each node, until a pick is not a child."""
@@ -73,23 +74,25 @@ def best_first(children: Children, max_depth: float = math.inf) -> Iterator[Node
     parent. So the first n nodes are a tree, and the best one of that size. The next node is always the first child or
     the next sibling of an earlier one, so the heap needs to hold only those.
     """
-    heap: list[tuple[float, int, int]] = []  # -log probability, parent, rank among the parent's children
-    grown: list[Any] = [((), 0.0, children(()))]  # for each node: its path, its log probability, its children
+    heap: list[tuple[float, int, int]] = []  # -log probability, parent, token
+    grown: list[Any] = [
+        ((), 0.0, iter(children(())))
+    ]  # for each node: its path, its log probability, its next children
 
-    def offer(parent: int, rank: int) -> None:
-        path, score, options = grown[parent]
-        if rank < len(options) and len(path) < max_depth:
-            heapq.heappush(heap, (-(score + options[rank][1]), parent, rank))
+    def offer_next_child(parent: int) -> None:
+        _, score, remaining = grown[parent]
+        if child := next(remaining, None):
+            token, log_probability = child
+            heapq.heappush(heap, (-(score + log_probability), parent, token))
 
-    offer(0, 0)
+    offer_next_child(0)
     while heap:
-        cost, parent, rank = heapq.heappop(heap)
-        above, _, options = grown[parent]
-        path = (*above, options[rank][0])
-        yield Node(path[-1], len(path), parent, math.exp(-cost))
-        grown.append((path, -cost, children(path)))
-        offer(parent, rank + 1)
-        offer(len(grown) - 1, 0)
+        cost, parent, token = heapq.heappop(heap)
+        path = grown[parent][0] + (token,)
+        yield Node(token, len(path), parent, math.exp(-cost))
+        grown.append((path, -cost, iter(children(path) if len(path) < max_depth else ())))
+        offer_next_child(parent)
+        offer_next_child(len(grown) - 1)
 
 
 def by_depth(logits: Tensor, width: int) -> Children:

@@ -72,7 +72,7 @@ def count_hits(tokens: list[int], drafted: Children | None) -> int:
     if drafted is None:
         return len(tokens) - 1
     for depth, token in enumerate(tokens):
-        best_guesses = dict(drafted(tuple(tokens[:depth]))[:HIT_RANK])
+        best_guesses = dict(islice(drafted(tuple(tokens[:depth])), HIT_RANK))
         if token not in best_guesses:
             return depth
     return len(tokens)

@@ -1,5 +1,6 @@
 """DFlash 2's two parts. Both let a slot depend on the one before it, which a plain block cannot."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -80,17 +81,22 @@ class Selector(nn.Module):
         return self.predecessor_codebook.float().numpy(force=True), self.successor_codebook.float().numpy(force=True)
 
 
-def rescore(tokens: np.ndarray, log_q: np.ndarray, bonus: np.ndarray, count: int) -> list[tuple[int, float]]:
-    """The best `count` of a slot's candidates, best first, once the selector's bonus is added to each.
+class SlotRanker:
+    """Ranks one slot's candidates again for each parent, on the host. What no parent changes is worked out once."""
 
-    They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
-    """
-    scores = log_q + bonus
-    scores += _log_sum(log_q) - _log_sum(scores)
-    order = np.argsort(-scores)[:count]
-    return list(zip(tokens[order].tolist(), scores[order].tolist(), strict=True))
+    def __init__(self, tokens: np.ndarray, log_q: np.ndarray, gate: np.ndarray, successors: np.ndarray) -> None:
+        self.tokens = tokens
+        self.log_q = log_q
+        self.gated_successors = successors[tokens] * gate
+        self.mass = np.exp(log_q).sum()
 
+    def best(self, predecessor: np.ndarray, count: int) -> dict[int, float]:
+        """The `count` best candidates after a parent, given its row of the codebook, with their log probabilities.
 
-def _log_sum(scores: np.ndarray) -> float:
-    best = scores.max()
-    return best + np.log(np.exp(scores - best).sum())
+        They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
+        """
+        scores = self.log_q + self.gated_successors.dot(predecessor)
+        order = scores.argsort()[: -count - 1 : -1]
+        scores -= scores[order[0]]
+        shift = math.log(self.mass / np.exp(scores).sum())
+        return dict(zip(self.tokens[order].tolist(), (scores[order] + shift).tolist(), strict=True))

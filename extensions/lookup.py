@@ -4,10 +4,9 @@ Each earlier occurrence raises the odds of the token that followed it, by more f
 the drafter's, so both compete for the same nodes; past the block, or with no drafter, they start from nothing.
 """
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter, mul
+from math import exp, log
 
 from ddtree import Children
 
@@ -23,65 +22,48 @@ Run = tuple[int, ...]  # some consecutive tokens
 
 
 class Lookup:
-    def __init__(self, tokens: Iterable[int], noise: Callable[[int, int], float] = lambda depth, token: 0.0) -> None:
-        self.noise = noise  # what sampling adds to a token's log odds; the drafter's q has that already
-        self.tail: Run = ()  # the end of the text
+    def __init__(self, tokens: Iterable[int], noise: Callable[[int, int], float] | None = None) -> None:
+        self.noise = noise  # what sampling adds to a token's log odds at a depth; the drafter's q has that already
+        self.tail: Run = (-1,) * ORDERS[-1]  # the end of the text; no token precedes its start
         self.followers: dict[Run, deque[int]] = defaultdict(lambda: deque(maxlen=MEMORY))
         self.extend(tokens)
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             for order in ORDERS:
-                if order <= len(self.tail):
-                    self.followers[self.tail[-order:]].append(token)
-            self.tail = (*self.tail, token)[-ORDERS[-1] :]
+                self.followers[self.tail[-order:]].append(token)
+            self.tail = (*self.tail[1:], token)
 
-    def longest_match(self, path: Sequence[int]) -> Run:
-        """The longest end of the text and this path that has come before."""
-        tail = (*self.tail, *path)
-        match: Run = ()
-        for order in ORDERS:
-            if order > len(tail) or tail[-order:] not in self.followers:
-                break
-            match = tail[-order:]
-        return match
-
-    def evidence(self, match: Run) -> dict[int, list[float]]:
-        """The tokens that have followed the ends of this match, with their share at each order."""
-        shares: dict[int, list[float]] = defaultdict(lambda: [0.0] * len(ORDERS))
+    def boosts(self, path: Run, weights: Sequence[float]) -> dict[int, float]:
+        """For each token that has followed the end of the text and this path: its share at each order, weighted."""
+        tail = self.tail + path
+        boosts: dict[int, float] = {}
         for index, order in enumerate(ORDERS):
-            if order > len(match):
+            followers = self.followers.get(tail[-order:])
+            if not followers:  # and so no longer match has any
                 break
-            followers = self.followers[match[-order:]]
-            share = 1 / (len(followers) + 1)
+            share = weights[index] / (len(followers) + 1)
             for token in followers:
-                shares[token][index] += share
-        return shares
+                boosts[token] = boosts[token] + share if token in boosts else share
+        return boosts
 
     def blend(self, children: Children) -> Children:
-        """For one round. Nodes with the same depth and the same match must get the same answer from `children`."""
-        ranked: dict[tuple[int, Run], list[tuple[int, float]]] = {}
+        return lambda path: self.rank(path, children(path))
 
-        def blended(path: tuple[int, ...]) -> list[tuple[int, float]]:
-            match = self.longest_match(path)
-            if not match:
-                return children(path)
-            key = (len(path), match)
-            if key not in ranked:
-                ranked[key] = self.rank(len(path), match, children(path))
-            return ranked[key]
-
-        return blended
-
-    def rank(self, depth: int, match: Run, drafted: list[tuple[int, float]]) -> list[tuple[int, float]]:
-        """The children of a node, best first, from the drafter's children (if any) and the repeats."""
-        log_floor, power, *weights = WITH_DRAFTER if drafted else ALONE
+    def rank(self, path: Run, drafted: Iterable[tuple[int, float]]) -> Iterable[tuple[int, float]]:
+        """The children of a node, from the drafter's children (if any) and the repeats."""
+        if (path or self.tail)[-1:] not in self.followers:
+            return drafted
         scores = dict(drafted)
+        log_floor, power, *weights = WITH_DRAFTER if scores else ALONE
+        floor = exp(log_floor)
         total = 1.0
-        for token, shares in self.evidence(match).items():
-            q = math.exp(scores.get(token, -math.inf))
-            floor = math.exp(log_floor + self.noise(depth, token))
-            scores[token] = power * math.log(q + floor) + sum(map(mul, weights, shares))
-            total += math.exp(scores[token]) - q
-        log_total = math.log(total)
-        return sorted([(token, score - log_total) for token, score in scores.items()], key=itemgetter(1), reverse=True)
+        for token, boost in self.boosts(path, weights).items():
+            if self.noise:
+                floor = exp(log_floor + self.noise(len(path), token))
+            q = exp(scores[token]) if token in scores else 0.0
+            scores[token] = score = power * log(q + floor) + boost
+            total += exp(score) - q
+        log_total = log(total)
+        best_first = sorted(scores, key=scores.__getitem__, reverse=True)
+        return ((token, scores[token] - log_total) for token in best_first)  # the heap reads only the first few

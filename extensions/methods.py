@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ddtree import Children, DDTree, Method, Node, best_first
-from extensions.dflash2 import rescore
+from extensions.dflash2 import SlotRanker
 from extensions.lookup import WIDTH, Lookup
 from extensions.noise import GumbelNoise
 from extensions.runner import DraftRunner
@@ -25,22 +25,24 @@ def drafted_children(runner: DraftRunner, anchor: int, width: int, noise: Gumbel
     Only a DFlash 2 drafter has a selector to score that with. Any other offers the same tokens to every node.
     """
     selector = runner.drafter.candidate_selector
-    codebooks = runner.speedups.packed.codebooks
+    codebooks: Any = runner.speedups.packed.codebooks
     tokens, log_q, gates = runner.candidates(anchor, selector.top_k if selector else width, noise)
 
-    @cache  # many nodes share their depth and their token
-    def at_slot(slot: int, parent: int | None) -> list[tuple[int, float]]:
-        if codebooks is None:
-            return list(zip(tokens[slot].tolist(), log_q[slot].tolist(), strict=True))
-        predecessors, successors = codebooks
-        bonus = successors[tokens[slot]] @ (predecessors[parent] * gates[slot])
-        return rescore(tokens[slot], log_q[slot], bonus, width)
+    @cache  # a tree may never reach the later slots
+    def ranker(slot: int) -> SlotRanker:
+        return SlotRanker(tokens[slot], log_q[slot], gates[slot], successors=codebooks[1])
 
-    def children(path: tuple[int, ...]) -> list[tuple[int, float]]:
+    @cache  # many nodes share their depth and their token
+    def after(slot: int, parent: int | None) -> dict[int, float]:
+        if parent is None:
+            return dict(zip(tokens[slot].tolist(), log_q[slot].tolist(), strict=True))
+        return ranker(slot).best(predecessor=codebooks[0][parent], count=width)
+
+    def children(path: tuple[int, ...]) -> Iterable[tuple[int, float]]:
         if len(path) >= len(tokens):
             return []
         parent = path[-1] if path else anchor
-        return at_slot(len(path), parent if selector else None)
+        return after(len(path), parent if selector else None).items()
 
     return children
 
@@ -76,7 +78,7 @@ class LookupAlone(Method):
 
     def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
         self.noise = GumbelNoise(self.target, temperature, seed)
-        self.lookup = Lookup(text, self.noise.log_odds)
+        self.lookup = Lookup(text, self.noise.log_odds if temperature else None)
 
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
         return islice(best_first(self.lookup.blend(no_children), max_depth), self.budget)
@@ -91,7 +93,7 @@ class ConditionedWithLookup(Conditioned):
 
     def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
         super().start(text, tapped, temperature, seed)
-        self.lookup = Lookup(text, self.noise.log_odds)
+        self.lookup = Lookup(text, self.noise.log_odds if temperature else None)
 
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
         self.drafted = drafted_children(self.runner, anchor, min(self.budget, WIDTH), self.noise)

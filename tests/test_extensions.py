@@ -11,6 +11,7 @@ from extensions.budget import TreeSizer, count_hits, pass_costs
 from extensions.dflash2 import Selector
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
+from tools.fit_lookup import shares_by_order
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -19,20 +20,22 @@ def test_lookup_finds_what_a_scan_of_the_text_finds(seed):
     tokens, path = rng.choices(range(3), k=200), rng.choices(range(3), k=seed)
     lookup = Lookup(tokens[:50])
     lookup.extend(tokens[50:])
-    evidence = lookup.evidence(lookup.longest_match(path))
+    evidence = shares_by_order(lookup, tuple(path))
     for i, order in enumerate(ORDERS):
         tail = (tokens + path)[-order:]
         followers = [tokens[at] for at in range(order, 200) if tokens[at - order : at] == tail][-MEMORY:]
         for token in range(3):
-            assert evidence[token][i] == pytest.approx(followers.count(token) / (len(followers) + 1))
+            assert evidence.get(token, [0] * len(ORDERS))[i] == pytest.approx(
+                followers.count(token) / (len(followers) + 1)
+            )
 
 
 def test_a_long_repeat_beats_the_drafter_and_the_children_stay_a_distribution():
     lookup, drafted = Lookup([*range(30), *range(12)]), [(50, math.log(0.5)), (51, math.log(0.3))]
-    children = lookup.blend(lambda path: drafted)(())
+    children = list(lookup.rank((), drafted))
     assert [token for token, _ in children] == [12, 50, 51] and sum(math.exp(score) for _, score in children) <= 1
-    assert lookup.blend(lambda path: [])(tuple(range(12, 25)))[0][0] == 25  # past any block
-    assert lookup.blend(lambda path: drafted)((99,)) == drafted
+    assert next(lookup.rank(tuple(range(12, 25)), []))[0] == 25  # past any block
+    assert lookup.rank((99,), drafted) == drafted
 
 
 def nodes(probabilities):

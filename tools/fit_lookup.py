@@ -7,6 +7,7 @@ It uses the documents that the drafter's run held out, so never a prompt that is
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ import configurator
 from configurator import Settings
 from data.pack import Corpus, Row
 from evaluation.scores import loops, table
-from extensions.lookup import ALONE, WITH_DRAFTER, Lookup
+from extensions.lookup import ALONE, ORDERS, WITH_DRAFTER, Lookup
 from extensions.methods import Conditioned
 from extensions.runner import DraftRunner
 from model import Drafter, load_models
@@ -45,7 +46,7 @@ def cases(drafter: Drafter, row: Row) -> dict[str, list[Case]]:
         ahead = ids[anchor + 1 : anchor + 4]
         for depth, true_token in enumerate(ahead):
             path = tuple(ahead[:depth])
-            evidence = lookup.evidence(lookup.longest_match(path))
+            evidence = shares_by_order(lookup, path)
             if evidence:
                 found["WITH_DRAFTER"].append(case(evidence, method.drafted(path), true_token))
                 found["ALONE"].append(case(evidence, [], true_token))
@@ -54,7 +55,13 @@ def cases(drafter: Drafter, row: Row) -> dict[str, list[Case]]:
     return found
 
 
-def case(evidence: dict[int, list[float]], drafted: list[tuple[int, float]], true_token: int) -> Case:
+def shares_by_order(lookup: Lookup, path: tuple[int, ...]) -> dict[int, list[float]]:
+    """A boost is linear in the weights, so a weight of 1 on one order shows that order's shares."""
+    by_order = [lookup.boosts(path, weights) for weights in torch.eye(len(ORDERS)).tolist()]
+    return {token: [shares[token] for shares in by_order] for token in by_order[0]}
+
+
+def case(evidence: dict[int, list[float]], drafted: Iterable[tuple[int, float]], true_token: int) -> Case:
     q = {token: math.exp(log_q) for token, log_q in drafted}
     features = torch.tensor([[q.get(token, 0.0), *shares] for token, shares in evidence.items()])
     return features, list(evidence).index(true_token) if true_token in evidence else -1
