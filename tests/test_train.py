@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -21,12 +22,13 @@ import training.run
 import training.state
 from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config
-from configurator import Settings
+from configurator import Settings, configure
 from data.pack import Corpus
 from ddtree import generate
 from evaluation.scores import tau
 from model import Drafter
 from target import Target
+from target.info import read_info
 from training.evaluate import is_clearly_worse
 from training.fit import SHAPE
 from training.optimizer import Optimizer
@@ -208,6 +210,16 @@ def test_a_diverged_state_never_replaces_the_last_good_one(whole, learning_rate,
     assert learning_rate > 100 or "diverged" in capsys.readouterr().err
     torch.testing.assert_close(state(out), state(whole), atol=0, rtol=0)
     assert (out / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_eval_data_is_measured_on_whole_conversations(base, tmp_path):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(["Hi", "Yes?", "Why?"])]
+    (tmp_path / "log.json").write_text(json.dumps([{"messages": turns}]))
+    arguments = flags(**base | dict(eval_data=tmp_path / "log.json"))
+    settings = configure([runpy.run_path(str(ROOT / "train.py"))], arguments)
+    info = read_info(base["target"])
+    expected = info.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    assert training.evaluate.given_prompts(info, settings) == [expected]
 
 
 def test_another_evaluation_scores_the_best_drafter_again(base, whole, tmp_path):

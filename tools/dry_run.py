@@ -16,6 +16,7 @@ import configurator
 from common.devices import release_memory
 from common.messages import Refusal
 from configurator import Settings
+from evaluation.replay import ANSWERS_AT_ONCE
 from evaluation.scores import table
 from target import Target
 from target.batch import Batch
@@ -32,7 +33,6 @@ mean_tokens: int | None = None  # of a prompt and its answer, for the hours; by 
 turns = 1.0  # answers in a mean conversation, for the hours; WildChat has 2.5
 
 GIB = 2**30
-ANSWERS_AT_ONCE = 24  # in an evaluation, as in evaluation/replay.py
 CURES = {
     "writing a token": "lower write_batch_size",
     "the target's pass": "lower row_length",

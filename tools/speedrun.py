@@ -15,7 +15,7 @@ import configurator
 from common.messages import Refusal
 from configurator import Settings
 from data import read_conversations
-from data.render import encode_opening
+from evaluation.prompts import questions_of
 from evaluation.scores import table, tau, tau_interval
 from model import Drafter
 from train import train
@@ -37,7 +37,8 @@ def score(drafter: Drafter, conversations: list[dict], ranks: Ranks) -> list[dic
     """The table's rows: one for each category of prompt, and one for all."""
     asked = defaultdict(list)
     for conversation in conversations:
-        asked[conversation.get("category", "other")].append(encode_opening(drafter.target.tokenizer, conversation))
+        for question in questions_of(conversation):
+            asked[conversation.get("category", "other")].append(question.encode(drafter.target.tokenizer))
     rounds = {
         name: Evaluator(drafter, ids, ranks, TOKENS).rounds(drafter, "conditioned", NODES)
         for name, ids in asked.items()

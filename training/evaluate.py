@@ -9,8 +9,8 @@ from typing import Any
 from common.messages import Refusal
 from configurator import Settings
 from data.pack import Corpus, Row
-from data.render import encode_opening
-from evaluation.replay import Recording, plain_loss, write_answers
+from evaluation.prompts import draw_questions
+from evaluation.replay import Recording, plain_loss, served_rounds, write_answers
 from evaluation.scores import paired_difference, tau, tau_interval
 from model import Cache, Drafter
 from target.info import TargetInfo
@@ -33,11 +33,11 @@ def _prompt_of(row: Row, number: int) -> list[int]:
 
 
 def given_prompts(target: TargetInfo, settings: Settings) -> list[list[int]]:
-    """The prompts of eval_data. The share `thinking` of them, spread evenly, have thinking on."""
+    """Prompts from eval_data, as bench.py measures them. The share `thinking` of them have thinking on."""
     prompts = []
-    for i, conversation in enumerate(eval_conversations(settings)):
+    for i, question in enumerate(draw_questions(eval_conversations(settings), settings.eval_prompts)):
         thinks = int((i + 1) * settings.thinking) > int(i * settings.thinking)
-        prompts.append(encode_opening(target.tokenizer, conversation, conversation.get("thinking", thinks)))
+        prompts.append(question.encode(target.tokenizer, question.conversation.get("thinking", thinks)))
     if not all(0 < len(prompt) < target.max_length for prompt in prompts):
         raise Refusal(f"a prompt in {settings.eval_data} is empty or fills the target's context: remove it")
     return prompts
@@ -99,6 +99,11 @@ class Evaluator:
         """For each prompt, the tokens that each pass of the target gains."""
         with evaluating(drafter):
             return self._gather([recording.rounds(drafter, method, tree_budget) for recording in self.recordings])
+
+    def served_rounds(self, drafter: Drafter) -> list[list[int]]:
+        """The same, as vLLM and SGLang will run the drafter."""
+        with evaluating(drafter):
+            return self._gather(served_rounds(drafter, self.recordings))
 
     def loss(self, drafter: Drafter) -> float:
         with evaluating(drafter):

@@ -94,10 +94,7 @@ def conclude(run: Run) -> None:
     say(f"Its held-out tau, with a 95% interval, is {score} on {len(alone)} prompts")
     say(f"With lookup it is {tau(both):.2f}, against {tau(lookup):.2f} for lookup alone: a gain of {gain}")
 
-    served_config = exported.config.as_served()
-    del exported  # a GPU has room for one
-    served = Drafter.from_pretrained(run.out, run.drafter.target, served_config)
-    engine_tau = tau(run.evaluate.rounds(served, "chain", budget))
+    engine_tau = tau(run.evaluate.served_rounds(exported))
     run.record_engine_tau(engine_tau)
     say(f"As vLLM and SGLang will run it, a chain with no shortlist and no lookup, tau is {engine_tau:.2f}")
 

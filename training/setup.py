@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 
@@ -112,6 +112,8 @@ def settle_settings(settings: Settings, target: Target | None) -> None:
 
 def keep_states(target: Target, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> None:
     """Have the target keep the hidden states that it makes in out_dir, up to `keep_gib` on each rank."""
+    if settings.overwrite and not resumed:  # those of the run that is replaced would only take up the room
+        drop_kept_states(target, settings, ranks)
     if settings.keep_gib:
         config = drafter_config(target, settings, resumed.config if resumed else None)
         folder = Path(settings.out_dir, "kept")
@@ -119,11 +121,15 @@ def keep_states(target: Target, settings: Settings, ranks: Ranks, resumed: Progr
 
 
 def drop_kept_states(target: Target, settings: Settings, ranks: Ranks) -> None:
-    """A run that has ended has no more use for them, and they can take gigabytes."""
-    ranks.wait()
-    if target.kept and ranks.rank == 0:
-        shutil.rmtree(Path(settings.out_dir, "kept"), ignore_errors=True)
+    """The kept states can take gigabytes, and only an unfinished run has a use for them."""
     target.kept = None
+    ranks.wait()
+    if ranks.rank == 0:
+        for file in Path(settings.out_dir).glob("kept/*/rank*.bin"):
+            shutil.rmtree(file.parent, ignore_errors=True)
+        with suppress(OSError):
+            Path(settings.out_dir, "kept").rmdir()
+    ranks.wait()
 
 
 def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ranks: Ranks) -> Pace:
