@@ -94,11 +94,12 @@ def tau_section(config: DrafterConfig, run: Progress | None) -> str:
             engine_tau = record["tau_chain"]
     theirs = f"{engine_tau:.2f}, by our replay of their chain" if engine_tau else "not measured; see `nanodflash bench`"
     settings = run.settings
+    prompts = run.log[-1].get("prompts", f"up to {settings['eval_prompts']}")  # the oldest runs did not count them
     picked = " The same prompts picked this step." if settings.get("export") != "last" else ""
     return (
         f"- nanodflash: {run.best_tau:.2f} with a tree of {settings['tree_budget']} nodes, without lookup\n"
         f"- vLLM and SGLang: {theirs}\n\n"
-        f"That is on greedy answers of up to {settings['eval_tokens']} tokens to up to {settings['eval_prompts']} "
+        f"That is on greedy answers of up to {settings['eval_tokens']} tokens to {prompts} "
         f"held-out prompts.{picked}\n\n{engines}"
     )
 

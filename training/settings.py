@@ -81,7 +81,9 @@ def check_unchanged(settings: Settings, before: dict[str, Any]) -> None:
 
 
 def _changed_but_fixed(settings: Settings, before: dict[str, Any]) -> list[str]:
-    fixed = [*shape_names(settings), *DATA_SETTINGS, "optimizer", "seed", "pack_length"]
+    fixed = [*DATA_SETTINGS, "seed"]
+    if settings.init_from == "resume":  # otherwise only the data is being prepared again
+        fixed += [*shape_names(settings), "optimizer", "pack_length"]
     if settings.max_iters is not None or settings.max_minutes is not None:  # these set the length, and epochs cannot
         fixed.append("epochs")
     return [name for name in fixed if not _same(getattr(settings, name), before[name])]
