@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException, InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
@@ -24,6 +25,7 @@ Body = dict[str, Any]
 
 _TIMEOUT = 3600.0  # seconds for one whole answer, with its wait in the server's queue
 _PAUSES = (1, 2, 4, 8, 16, 32, 60, 60)  # seconds before each retry
+_QUIET = 200.0  # seconds with no reply, longer than all the pauses, after which we check that the server is there
 _ROW_STATUSES = (400, 413, 422)  # say that this request is at fault: too long, or stopped by a filter
 _ENDED = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence")  # finish_reason
 _INTERRUPTED = (None, "", "abort", "aborted", "error", "cancelled")  # a vLLM that is stopped aborts what is in flight
@@ -72,7 +74,7 @@ class Server:
         threading.Thread(target=work, daemon=True).start()  # a daemon, so that Ctrl-C does not wait for the server
 
     def step(self) -> list[tuple[Job, Message | RowRefusal]]:
-        job, reply = self._replies.get()
+        job, reply = self._next_reply()
         if isinstance(reply, RowRefusal) or not isinstance(reply, Exception):
             return [(job, reply)]
         raise reply
@@ -86,6 +88,17 @@ class Server:
             except _Failed as error:
                 fault = error
         raise _KeepsFailing(f"{self.url} does not answer ({fault}): check the server, then run again to carry on")
+
+    def _next_reply(self) -> tuple[Job, Message | Exception]:
+        """A llama.cpp server that is stopped can leave its requests open and unanswered for as long as we wait."""
+        while True:
+            with suppress(queue.Empty):
+                return self._replies.get(timeout=_QUIET)
+            try:
+                self._opener.open(f"{self.url}/models", timeout=10).close()
+            except (OSError, HTTPException) as error:  # any status, and a slow reply, show that it is there
+                if isinstance(getattr(error, "reason", None), ConnectionRefusedError):
+                    raise Refusal(f"{self.url} has stopped: start it, then run again to carry on") from None
 
     def _answers_others(self, request: Request) -> bool:
         """Whether the server answers the smallest request on this route, so that the fault was the row's."""

@@ -279,3 +279,17 @@ def test_a_servers_tokens_are_learnt_if_they_are_the_targets(local, write, tmp_p
     [row] = Corpus(tmp_path / "tokens").held_out(1)
     expected = info.tokenizer.encode("No<|im_end|>" * 2) if server == "another model" else tokens
     assert row.input_ids[row.loss_mask].tolist() == expected
+
+
+def test_a_server_that_stops_and_leaves_its_requests_open_is_noticed(local, monkeypatch):
+    monkeypatch.setattr(data.server, "_QUIET", 0.05)
+    arrived, ended = threading.Event(), threading.Event()
+    local.answer = lambda _: (arrived.set(), ended.wait(30), completion(content="Late"))[-1]
+    server = Server(local.url, "tiny")
+    server.add("job", HELLO, [1])
+    assert arrived.wait(30)
+    local.shutdown()
+    local.socket.close()
+    with pytest.raises(Refusal, match="has stopped"):
+        server.step()
+    ended.set()
