@@ -14,7 +14,7 @@ from typing import Any
 
 from common.files import FULL_DISK, write_synced
 from common.messages import Refusal, refusing, say
-from data.invent import fingerprint
+from data.invent import normalised
 from data.layouts import Conversation, to_json
 from data.read import SETTINGS
 
@@ -123,7 +123,7 @@ class Folder:
         except (ValueError, KeyError, TypeError):
             return False
         if prompts and self.settings["data"] is None:
-            self.prompts.add(fingerprint(prompts[0]))
+            self.prompts.add(normalised(prompts[0]))
         return True
 
     def _blank_out(self, file: Path, damaged: list[tuple[int, int]]) -> None:

@@ -31,6 +31,13 @@ _AFTER_PROMPT = ("instruction", "question", "query", "input", "choices", "option
 _WEIGHTS = ("loss", "weight")  # on a message, where 0 or false means that it is not learnt
 
 
+class FollowUps(dict[str, Any]):
+    """A conversation with no answers whose prompts are asked one after another, as Spec-Bench's `turns` are.
+
+    Its keys do not tell it from a logged request that has two user messages in a row.
+    """
+
+
 def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation, set[str]]:
     """A row in our shape, and the names of its fields that were not read.
 
@@ -45,7 +52,9 @@ def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation
 
     conversation: Conversation
     if messages:
-        conversation = {"messages": messages}
+        came_from_turns = "turns" in keys and "turns" not in row
+        is_unanswered = all(message["role"] != "assistant" for message in messages)
+        conversation = FollowUps(messages=messages) if came_from_turns and is_unanswered else {"messages": messages}
         if row.get("system") and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _text(row.pop("system"))})
     elif "text" in row:

@@ -10,6 +10,7 @@ import pytest
 
 from common.messages import Refusal
 from data import read, read_conversations
+from data.layouts import FollowUps
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 QUESTION, ANSWER = "Wie spät? 几点了\u2028🙂", "NaN"
@@ -309,3 +310,8 @@ def test_a_flagged_answer_is_listed_by_its_place(tmp_path, flag):
     row = {"messages": [USER | flag, ASSISTANT | flag, USER, ASSISTANT | {"weight": 1}], "system_prompt": "Be brief."}
     expected = {"messages": [SYSTEM, USER, ASSISTANT, USER, ASSISTANT], "not_learnt": [2]}
     assert read_file(tmp_path / "a.json", json.dumps(row)) == [expected]
+
+
+def test_prompts_to_ask_in_turn_are_told_from_a_request_with_two_user_messages(tmp_path):
+    rows = read_file(tmp_path / "a.json", json.dumps([{"turns": [QUESTION] * 2}, {"messages": [USER] * 2}]))
+    assert rows[0] == rows[1] and [isinstance(row, FollowUps) for row in rows] == [True, False]

@@ -14,7 +14,7 @@ from tiny import greedy, save_target
 import data.write
 from common.messages import Refusal
 from data.folder import Folder
-from data.invent import fingerprint, invent, is_capable
+from data.invent import invent, is_capable, normalised
 from data.jobs import Local
 from data.pack import Corpus, tokenize
 from data.read import read_conversations
@@ -125,7 +125,7 @@ def test_a_prompt_ends_cleanly_and_is_not_repeated(target):
 
     first = prompt(set())
     assert first.endswith("happens?")
-    assert prompt(set()) == first != prompt({fingerprint(first.upper())})
+    assert prompt(set()) == first != prompt({normalised(first.upper())})
 
 
 def test_prompts_are_shared_across_ranks_and_restarts(tmp_path):

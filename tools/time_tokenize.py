@@ -16,7 +16,8 @@ from data.pack import Corpus, tokenize
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def main(target: str, *counts: str) -> None:
@@ -25,7 +26,8 @@ def main(target: str, *counts: str) -> None:
     print("conversations  tokenise (CPU s)  reuse (CPU s)  pack (CPU s)  peak MB  rows filled")
     for count in sorted(map(int, counts)):
         with tempfile.TemporaryDirectory() as name:
-            folder, data = Path(name), Path(name) / "chats.jsonl"
+            folder = Path(name)
+            data = folder / "chats.jsonl"
             with data.open("w", encoding="utf-8") as file:
                 for number in range(count):
                     row = {"prompt": f"What is {number} plus one?", "completion": "Let me think. " * (1 + number % 20)}
@@ -37,10 +39,13 @@ def main(target: str, *counts: str) -> None:
                 seconds.append(time.process_time() - start)
             start = time.process_time()
             rows = Corpus(folder).rows(seed=0, epoch=0)
-            packing, peak = time.process_time() - start, peak_megabytes()
+            packing = time.process_time() - start
+            peak = peak_megabytes()
             filled = sum(row.input_ids.numel() for row in rows) / (4096 * len(rows))
             print(f"{count:13,}  {seconds[0]:16.1f}  {seconds[1]:13.1f}  {packing:12.2f}  {peak:7.0f}  {filled:11.1%}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 2 else sys.exit(__doc__)
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -9,6 +9,7 @@ from typing import Any
 
 from common.devices import release_memory
 from common.messages import NotFound, Refusal
+from configurator import Settings
 from data import read_conversations
 from data.files import hub_copy
 from data.kept import seal, tokenizer_checksum
@@ -23,7 +24,7 @@ from training.state import Progress
 PREVIEWED = 8  # conversations that show_mask reads or writes
 
 
-def must_write(settings: Any) -> bool:
+def must_write(settings: Settings) -> bool:
     """Whether the target has answers to write. Reads all the data, so that bad data is refused here."""
     if settings.show_mask and _is_on_hub(settings.data):  # a preview keeps nothing in out_dir, and reads its own rows
         return False
@@ -31,7 +32,7 @@ def must_write(settings: Any) -> bool:
     return _must_write(data, settings)
 
 
-def eval_conversations(settings: Any) -> list[Conversation]:
+def eval_conversations(settings: Settings) -> list[Conversation]:
     """The first eval_prompts conversations of eval_data, which may have the fields of data or a layout of its own."""
     path = settings.eval_data
     if not settings.show_mask:
@@ -43,7 +44,9 @@ def eval_conversations(settings: Any) -> list[Conversation]:
     return list(islice(read_conversations(path), settings.eval_prompts))
 
 
-def prepare_data(target: TargetInfo, settings: Any, ranks: Ranks, out: Path, resumed: Progress | None = None) -> Corpus:
+def prepare_data(
+    target: TargetInfo, settings: Settings, ranks: Ranks, out: Path, resumed: Progress | None = None
+) -> Corpus:
     """Have the target write what is missing, and tokenise it all. A run that resumes must get the rows that it had."""
     stored = _corpus_of(resumed, out) if resumed else None
     if resumed and stored and settings.data == resumed.settings["data"] and not _is_on_disk(settings.data):
@@ -85,7 +88,7 @@ def prepare_data(target: TargetInfo, settings: Any, ranks: Ranks, out: Path, res
     return tokenized(target, settings, ranks, str(folder), out, resumes=checksum)
 
 
-def tokenized(target: TargetInfo, settings: Any, ranks: Ranks, source: str, out: Path, **options: Any) -> Corpus:
+def tokenized(target: TargetInfo, settings: Settings, ranks: Ranks, source: str, out: Path, **options: Any) -> Corpus:
     """Rank 0 tokenises the source into out/tokens, and all ranks open that. The options are those of `tokenize`."""
     folder = out / "tokens"
     row_length = min(settings.row_length, target.max_length)
@@ -97,7 +100,7 @@ def tokenized(target: TargetInfo, settings: Any, ranks: Ranks, source: str, out:
     return Corpus(folder)
 
 
-def preview(target: TargetInfo, settings: Any, ranks: Ranks) -> None:
+def preview(target: TargetInfo, settings: Settings, ranks: Ranks) -> None:
     """Print the loss masks of the first few conversations."""
     if ranks.size > 1:
         raise Refusal("show_mask takes one process: run it with python, not torchrun")
@@ -113,7 +116,7 @@ def preview(target: TargetInfo, settings: Any, ranks: Ranks) -> None:
         show_masks(prepare_data(target, few, ranks, Path(scratch)), target.tokenizer)
 
 
-def _must_write(data: str | None, settings: Any) -> bool:
+def _must_write(data: str | None, settings: Settings) -> bool:
     return data is None or needs_answers(data, settings.data_limit, settings.fields) or settings.regenerate
 
 
