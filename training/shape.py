@@ -15,7 +15,7 @@ from common.messages import Refusal, say
 from configurator import FLAG, Settings
 from model import Drafter
 from target import Target
-from training.fit import FIT, as_flags, is_given
+from training.fit import FIT, SHAPE, as_flags, is_given
 
 LAYER_SETTINGS = ("layers", "sliding_layers")  # these two make DrafterConfig.layer_types
 
@@ -94,8 +94,10 @@ def _fine_tuning_config(target: Target, settings: Settings) -> DrafterConfig:
         return config
 
     # A config file is a whole recipe, and most are for new drafters. If its shape does not fit, the rest still applies.
-    from_files = [name for name in asked if settings.origin(name) not in (None, FLAG, settings.origin("init_from"))]
-    asked = {name: asked[name] for name in asked if name not in from_files or name in ("block_size", "shortlist")}
+    for name in (*SHAPE, "mask_token_id"):
+        is_from_recipe = settings.origin(name) not in (None, FLAG, settings.origin("init_from"))
+        if is_from_recipe and name not in ("block_size", "shortlist"):  # those two suit any drafter
+            asked.pop(name, None)
     config = _reshaped(start, asked, settings)
     lost = _lost_tensors(start, config, target)
     if lost:
