@@ -26,9 +26,6 @@ HEADER = struct.Struct("<16sq")
 class KeptStates:
     """By document: the tapped states and the last ones, side by side as [T, (K+1)*H]. The first to come stay."""
 
-    def __new__(cls, *args: Any) -> Any:
-        return super().__new__(cls) if len(args) > 2 else None
-
     def __init__(self, folder: Path, target: Any, layer_ids: Sequence[int], gibibytes: float, rank: int = 0) -> None:
         self.layer_ids = tuple(layer_ids)
         self.dtype = target.dtype
@@ -67,7 +64,7 @@ class KeptStates:
         stored = torch.from_numpy(np.fromfile(file, np.uint8, size, offset=offset))
         return F.pad(stored.view(self.dtype).view(-1, self.width), (0, 0, 0, 1))
 
-    def share_that_fits(self, tokens: int, head: Tensor | None = None) -> float:
+    def share_that_fits(self, tokens: int) -> float:
         return min(1.0, self.limit / (tokens * self.width * self.dtype.itemsize))
 
     def _index(self) -> None:
