@@ -29,9 +29,6 @@ def normalised(prompt: str) -> str:
     return re.sub(r"\W", "", prompt).casefold()
 
 
-fingerprint = normalised
-
-
 def shorten(tokenizer: Any, text: str, max_tokens: int) -> str:
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return tokenizer.decode(ids[:max_tokens])
