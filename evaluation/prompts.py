@@ -64,6 +64,12 @@ class Question(NamedTuple):
     def messages(self) -> list[Message]:
         return self.conversation.get("messages", [])[: self.length]
 
+    def user_texts(self) -> list[str]:
+        """All that the user says in the conversation."""
+        if "text" in self.conversation:
+            return [self.conversation["text"]]
+        return [message["content"] for message in self.conversation["messages"] if message["role"] == "user"]
+
     def encode(self, tokenizer: Tokenizer, thinking: bool = False) -> list[int]:
         """The prompt's tokens."""
         if "text" in self.conversation:  # plain text is all prompt

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from checkpoint.engines import served_top_k
-from ddtree import Tree, make_method, next_tree
+from ddtree import MAX_BUDGET, Tree, make_method, next_tree
 from model import Cache, Drafter, Recipe
 from target import Target
 from target.batch import Batch
@@ -89,6 +89,11 @@ def _walk_along(tree: Tree, upcoming: list[int]) -> list[int]:
     depths = [0, *tree.depths]
     pick_at_depth = dict(enumerate(upcoming))
     return tree.walk(lambda node: pick_at_depth.get(depths[node]))
+
+
+def takes_budget(target: Target, drafter: Drafter | None, method: str) -> bool:
+    """Whether a method keeps the budget that it is given. Plain decoding and the chain set their own."""
+    return make_method(target, drafter, method, MAX_BUDGET).budget == MAX_BUDGET
 
 
 def as_served(drafter: Drafter) -> Drafter:

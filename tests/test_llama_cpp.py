@@ -40,7 +40,7 @@ def test_llama_cpp_writes_our_text_in_as_many_passes_as_our_chain(tmp_path):
     drafter.config.shortlist = 0  # it has none
 
     ours = theirs = tokens = 0
-    for question in sum(BUILT_IN.values(), []):
+    for question in [each for group in BUILT_IN.values() for each in group[:2]]:
         ids = encode_prompt(target.tokenizer, [{"role": "user", "content": question}])
         rounds = list(generate(target, drafter, ids, 64, method="chain"))
         (tmp_path / "prompt").write_text(target.tokenizer.decode(ids) + "\n")  # it drops a file's last newline

@@ -1,0 +1,203 @@
+"""The tables of bench.json, as lists of rows that hold names and numbers.
+
+A number under "key" has its 95% interval under "key interval", unless its group has only one prompt.
+"""
+
+from collections import defaultdict
+from dataclasses import asdict
+from itertools import combinations
+from statistics import mean
+from typing import Any, TypeVar
+
+from evaluation.peers import F16, Q8_0
+from evaluation.scores import Work, acceptance_by_depth, loops, paired_difference, paired_ratio, rate, tau, tau_interval
+from evaluation.timing import Contender, Timing
+
+Row = dict[str, Any]
+ByMethod = dict[str, list[list[int]]]  # for each method, each prompt's rounds
+Replays = dict[int, ByMethod]  # one drafter's, by budget
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+ALL_PROMPTS = "all prompts"
+SERVED = "vLLM, SGLang"  # replayed beside the methods: the chain as those engines run it
+STREAK = "top-8 streak"  # no method, but scored like one: see Recording.streaks
+BASELINES = ("plain", "lookup", "generate", F16, Q8_0)  # what speeds are divided by
+MAX_DEPTH = 16  # in the table of acceptance by depth
+
+
+def prompt_rows(prompts: list[list[int]], groups: list[list[str]], answers: list[list[int]]) -> list[Row]:
+    """In the order that every list of rounds or of times has."""
+    return [
+        {"groups": its_groups, "prompt tokens": len(prompt), "answer tokens": len(answer), "loops": loops(answer)}
+        for prompt, its_groups, answer in zip(prompts, groups, answers, strict=True)
+    ]
+
+
+def grouped(rows: list[Row], *keys: str) -> dict[tuple, list[Row]]:
+    """The rows, by their values under these keys."""
+    parts = defaultdict(list)
+    for row in rows:
+        parts[tuple(row[key] for key in keys)].append(row)
+    return parts
+
+
+def _members(groups: list[list[str]]) -> dict[str, list[int]]:
+    """From each prompt's groups to each group's prompts."""
+    members = defaultdict(list)
+    for index, its_groups in enumerate(groups):
+        for group in its_groups:
+            members[group].append(index)
+    return dict(sorted(members.items())) | {ALL_PROMPTS: list(range(len(groups)))}
+
+
+def _on_prompts(results: dict[Key, list[Result]], indices: list[int]) -> dict[Key, list[Result]]:
+    return {key: [by_prompt[index] for index in indices] for key, by_prompt in results.items()}
+
+
+def _estimate(key: str, value: float, low: float, high: float, prompts: int) -> Row:
+    return {key: value, f"{key} interval": [low, high] if prompts > 1 else None}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Speed
+
+
+def speed_tables(timings: dict[Contender, list[Timing]], groups: list[list[str]]) -> dict[str, list[Row]]:
+    """By file, and not by category. The table "speed" counts the prompt's pass, and "decoding" has it apart."""
+    baselines = _fastest_baselines(timings)
+    tables = defaultdict(list)
+    for group, indices in _members([its_groups[:1] for its_groups in groups]).items():
+        in_group = _on_prompts(timings, indices)
+        whole = {contender: _whole_work(answers) for contender, answers in in_group.items()}
+        decoding = {contender: _decoding_work(answers) for contender, answers in in_group.items()}
+        for contender, answers in in_group.items():
+            labels = {"prompts": group, "n": len(indices)} | _labels(contender)
+            rounds = [answer.rounds for answer in answers if answer.rounds]
+            its_tau = {"tau": tau(rounds) if rounds else None}
+            prefill = {"prompt's pass, ms": 1000 * mean(answer.prefill_seconds for answer in answers)}
+            tables["speed"].append(labels | its_tau | _speeds(contender, whole, baselines) | _exactness(answers))
+            tables["decoding"].append(labels | prefill | _speeds(contender, decoding, baselines))
+
+    for contender, answers in timings.items():
+        stored = [{key: value for key, value in asdict(answer).items() if key != "text"} for answer in answers]
+        tables["timings"].append(_labels(contender) | {"answers": stored})
+    return tables
+
+
+def _labels(contender: Contender) -> Row:
+    return {"method": contender.method, "drafter": contender.drafter, "budget": contender.budget}
+
+
+def _whole_work(answers: list[Timing]) -> Work:
+    return [(answer.tokens, answer.prefill_seconds + answer.decoding_seconds) for answer in answers]
+
+
+def _decoding_work(answers: list[Timing]) -> Work:
+    return [(answer.tokens - answer.prefill_tokens, answer.decoding_seconds) for answer in answers]
+
+
+def _fastest_baselines(timings: dict[Contender, list[Timing]]) -> list[Contender]:
+    """Those that were timed. Lookup runs at several budgets, and the one to beat is its best on all the prompts."""
+    baselines = []
+    for name in BASELINES:
+        contenders = [contender for contender in timings if contender.method == name]
+        if contenders:
+            baselines.append(max(contenders, key=lambda contender: rate(_whole_work(timings[contender]))))
+    return baselines
+
+
+def _speeds(contender: Contender, work: dict[Contender, Work], baselines: list[Contender]) -> Row:
+    """Tokens a second, and its ratio to each baseline's on the prompts that took both of them some work."""
+    if not any(map(_is_measured, work[contender])):
+        return {"tokens/s": None}
+    row: Row = {"tokens/s": rate(work[contender])}
+    for baseline in baselines:
+        pairs = zip(work[baseline], work[contender], strict=True)
+        measured = [pair for pair in pairs if all(map(_is_measured, pair))]
+        if measured:
+            baseline_work, own_work = zip(*measured, strict=True)
+            row |= _estimate(f"x {baseline.method}", *paired_ratio(baseline_work, own_work), len(measured))
+    return row
+
+
+def _is_measured(tokens_and_seconds: tuple[int, float]) -> bool:
+    """An answer of one token has no decoding."""
+    tokens, seconds = tokens_and_seconds
+    return tokens > 0 and seconds > 0
+
+
+def _exactness(answers: list[Timing]) -> Row:
+    """How many texts are the reference's, and the widest of the ties that the others flipped."""
+    if answers[0].same_text is None:
+        return {}
+    gaps = [answer.logit_gap for answer in answers if answer.logit_gap is not None]
+    return {"same text": sum(bool(answer.same_text) for answer in answers), "logit gap": max(gaps, default=None)}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Tau
+
+
+def tau_tables(replays: dict[str, Replays], groups: list[list[str]], answers: list[list[int]]) -> dict[str, list[Row]]:
+    """From each drafter's replays. "difference" is between drafters, and "method difference" between methods."""
+    members = _members(groups)
+    looping = [loops(answer) for answer in answers]
+    tables = defaultdict(list)
+    for drafter, by_budget in replays.items():
+        for budget, by_method in by_budget.items():
+            labels = {"drafter": drafter, "budget": budget}
+            for group, indices in members.items():
+                in_group = _on_prompts(by_method, indices)
+                row = labels | {"prompts": group, "n": len(indices)}
+                unlooped = _on_prompts(by_method, [index for index in indices if not looping[index]])
+                tables["tau"].append(row | _taus(in_group) | _tau_without_loops(unlooped))
+                tables["method difference"] += [row | differences for differences in _method_differences(in_group)]
+            for method, rounds in _without_streaks(by_method).items():
+                tables["depth"].append(labels | {"method": method} | _shares_by_depth(rounds))
+                tables["rounds"].append(labels | {"method": method, "rounds": rounds})
+
+    for first, second in combinations(replays, 2):
+        for budget in replays[first]:
+            for group, indices in members.items():
+                row = {"drafter": second, "minus": first, "budget": budget, "prompts": group, "n": len(indices)}
+                firsts = _on_prompts(_without_streaks(replays[first][budget]), indices)
+                seconds = _on_prompts(replays[second][budget], indices)
+                for method in firsts:
+                    row |= _estimate(method, *paired_difference(firsts[method], seconds[method]), len(indices))
+                tables["difference"].append(row)
+    return tables
+
+
+def _without_streaks(by_method: ByMethod) -> ByMethod:
+    return {method: rounds for method, rounds in by_method.items() if method != STREAK}
+
+
+def _taus(by_method: ByMethod) -> Row:
+    row: Row = {}
+    for method, rounds in by_method.items():
+        row |= _estimate(method, tau(rounds), *tau_interval(rounds), len(rounds))
+    return row
+
+
+def _tau_without_loops(unlooped: ByMethod) -> Row:
+    """The default method's, on the answers that do not repeat themselves."""
+    if "all" not in unlooped:
+        return {}
+    rounds = unlooped["all"]
+    return {"n, no loops": len(rounds), "all, no loops": tau(rounds) if rounds else None}
+
+
+def _method_differences(by_method: ByMethod) -> list[Row]:
+    """A triangle: a row for each method, with a column for each method before it."""
+    rows: dict[str, Row] = {}
+    for first, second in combinations(_without_streaks(by_method), 2):
+        difference = paired_difference(by_method[first], by_method[second])
+        row = rows.setdefault(second, {"method": second})
+        row |= _estimate(f"minus {first}", *difference, len(by_method[first]))
+    return list(rows.values())
+
+
+def _shares_by_depth(rounds: list[list[int]]) -> Row:
+    shares = acceptance_by_depth(rounds)[:MAX_DEPTH]
+    return {str(depth): share for depth, share in enumerate(shares, start=1)}
