@@ -166,6 +166,7 @@ class Decoder(nn.Module):
         """Keep this many first tokens in each row of the last pass. Their keys and values are in place already."""
         if self.recurrent:
             self._commit_states(send(torch.tensor(lengths) - 1, self.device))
+            self.tree.terms = []  # those of a long prompt take gigabytes
 
     def _commit_states(self, nodes: Tensor) -> None:
         for layer, terms in zip(self.recurrent, self.tree.terms, strict=True):

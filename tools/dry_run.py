@@ -16,8 +16,10 @@ import configurator
 from common.devices import release_memory
 from common.messages import Refusal
 from configurator import Settings
+from ddtree import generate
 from evaluation.replay import ANSWERS_AT_ONCE
 from evaluation.scores import table
+from model import Drafter
 from target import Target
 from target.batch import Batch
 from target.deltanet import Backlog
@@ -33,6 +35,7 @@ mean_tokens: int | None = None  # of a prompt and its answer, for the hours; by 
 turns = 1.0  # answers in a mean conversation, for the hours; WildChat has 2.5
 
 GIB = 2**30
+NODES = 64
 CURES = {
     "writing a token": "lower write_batch_size",
     "the target's pass": "lower row_length",
@@ -86,8 +89,26 @@ def count_training(meter: Meter, target: Target, settings: Settings) -> dict[str
 
     prompts = min(ANSWERS_AT_ONCE, math.ceil(settings.eval_prompts / settings.ranks))
     capacity = min(length + settings.eval_tokens, target.max_length)
-    Batch(target, prompts, capacity).add(0, [0] * (length // 16), 1)
-    return costs | {"evaluation": Counter(peak=meter.take()["peak"])}
+    batch = Batch(target, prompts, capacity)
+    batch.add(0, [0] * (length // 16), 1)
+    batch.prefill()
+    costs["evaluation"] = Counter(peak=meter.take()["peak"])
+    del batch
+    return costs | {f"decoding a round of {NODES} nodes": count_round(meter, step.drafter.eval())}
+
+
+def count_round(meter: Meter, drafter: Drafter) -> Counter[str]:
+    """After a short prompt. Its memory is not a part of a run's, and is left out."""
+    target = drafter.target
+    prompt = [0] * min(128, target.max_length // 2)
+    rounds = generate(target, drafter, prompt, len(prompt), tree_budget=NODES, method="ddtree")
+    for _ in range(2):  # the prompt's pass, and the round that caches the drafter's context
+        next(rounds)
+    meter.take()
+    next(rounds)
+    cost = meter.take()
+    del cost["peak"]
+    return cost
 
 
 def forecast(settings: Settings, layers: int | None = None) -> dict[str, Counter[str]]:
@@ -142,7 +163,7 @@ def main(settings: Settings) -> None:
     lines = [
         {
             "": phase,
-            "peak, GiB": peaks[phase],
+            "peak, GiB": peaks[phase] if cost["peak"] else None,
             "kernels": cost["kernels"] or None,
             "TFLOP": cost["flops"] / 1e12 or None,
             "GB moved": cost["bytes"] / 1e9 or None,
