@@ -77,6 +77,8 @@ class Batch:
         source, shared = self._longest_match(sampler.prompt[:-1])
         row = source if source in self.finished else min(set(range(len(self) + 1)) - set(self.rows))
         self.finished.pop(row, None)
+        self._settle(slice(row, row + 1))  # or the last text's terms would outlive its state
+        self.decoder.forget(row)
         if shared and source != row:
             self._copy_row(source, row, shared)
         self.rows[row] = Text(key, sampler, keep, cached=shared)
@@ -106,10 +108,6 @@ class Batch:
     @torch.inference_mode()
     def prefill(self) -> None:
         """Run the prompts that wait, as many to a pass as it holds."""
-        for row, text in self.rows.items():
-            if text.cached == 0 and self.backlogs:  # the last text's recurrent state must go
-                self._settle(slice(row, row + 1))
-                self.decoder.forget(row)
         while waiting := [row for row, text in self.rows.items() if text.unread]:
             waiting.sort(key=lambda row: -len(self.rows[row].unread))
             room = self.decoder.chunk_length(max(len(self.rows[row].sampler.prompt) for row in waiting))
