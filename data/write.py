@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -154,7 +155,8 @@ def _store(finished: Iterable[Conversation | _RefusedRow], written: Folder, toke
             )
     if refused:
         file = written.record_refused(refused)
-        say(f"rows were skipped, of {rows:,}: {skipped}. To ask for them again, delete {file}")
+        notice = f"rows were skipped, of {rows:,}: {skipped}. To ask for them again, delete {file}"
+        tqdm.write(notice, sys.stderr)  # and not `say`, as each rank has rows of its own
 
 
 @dataclass

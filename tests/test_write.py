@@ -274,7 +274,7 @@ def test_a_document_is_the_tokens_that_were_served_and_finds_its_states(target, 
     """A random target writes stray bytes, which no text gives back."""
     file = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
     target.tokenizer.chat_template = template and file.read_text("utf-8")
-    target.kept = KeptStates([0], 1.0)
+    target.kept = KeptStates(tmp_path / "states", target, [0], 1.0)
     data = save(tmp_path, [{"turns": [f"Row {row}", "And?"]} for row in range(4)]) if template else None
     write(target, tmp_path / "written", data=data, thinking=0.5)
     for ids, mask in documents_of(target, tmp_path / "written", tmp_path / "tokens"):
