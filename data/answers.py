@@ -40,29 +40,40 @@ class Turn:
         self.asked = asked
         self.prompt = prompt
         self.in_thought = self.style.opens_thought(prompt)
-        self.stop_pattern = re.compile("|".join(re.escape(token) for token in stop_tokens if token) or "(?!)")
+        any_stop = "|".join(re.escape(token) for token in stop_tokens if token)
+        self.stop_pattern = re.compile(any_stop or "(?!)")  # the second matches nothing
         if templated_prompt(tokenizer, asked):  # no answer can be rendered after such a prompt, so another stands in
             self.asked = asked | {"messages": [ANY_PROMPT], "thinking": asked["thinking"] or self.in_thought}
             self.prompt = render(tokenizer, self.asked)
 
     def write(self, message: Message, thinking: bool | None, cut_short: bool) -> tuple[str, str | None]:
-        """The answer's text, and the stop token that follows it, if there is one."""
-        content = message["content"]
-        stops = list(self.stop_pattern.finditer(content))
-        is_text_alone = all_text(message) == content
-        if is_text_alone and len(stops) == 1 and content.rstrip().endswith(stops[0].group()):
-            # A log that has the stop token has the target's very text.
-            text = content[: stops[0].start()]
-            return text.removeprefix(self.style.thought_start) if self.in_thought else text, stops[0].group()
-        if not self.stop_pattern.fullmatch(self.style.text_end):  # the template will put this tag there again
-            content = content.removesuffix(self.style.text_end)
-            message = message | {"content": content}
+        """The answer's text, and the stop token that follows it, if there is one.
 
-        if cut_short and not message.get("tool_calls"):
+        `thinking` is what the row says, if it does. A row that is `cut_short` ran into a length limit.
+        """
+        content = message["content"]
+        if all_text(message) == content:
+            stops = list(self.stop_pattern.finditer(content))
+            if len(stops) == 1 and content.rstrip().endswith(stops[0].group()):  # a log of the target's very text
+                return self._without_prompts_part(content[: stops[0].start()]), stops[0].group()
+            if cut_short and self.in_thought:  # the thought may not have ended, and must not be given an end
+                return self._without_prompts_part(content), None
+
+        if cut_short and not message.get("tool_calls"):  # write it whole with a mark at its end, and cut there
             last = "content" if content else "reasoning_content"
             text, _ = self._whole(message | {last: message[last] + MARK}, thinking)
             return text.rpartition(MARK)[0], None
 
+        if not self.stop_pattern.fullmatch(self.style.text_end):  # the template will put this tag there again
+            message = message | {"content": content.removesuffix(self.style.text_end)}
+        text, stop = self._with_stop(message, thinking)
+        has_unparsed_call = self.style.call_start and self.style.call_start in content
+        if has_unparsed_call:  # some targets end a call on another stop token than a text
+            _, stop = self._with_stop({"role": "assistant", "content": "", "tool_calls": [ANY_CALL]}, thinking)
+        return text, stop
+
+    def _with_stop(self, message: Message, thinking: bool | None) -> tuple[str, str | None]:
+        """The stop token comes from the end of this turn, or else the start of the next, or else it is EOS."""
         text, stop = self._whole(message, thinking)
         if stop or not self.tokenizer.chat_template:
             return text, stop
@@ -75,16 +86,17 @@ class Turn:
     def _whole(self, message: Message, thinking: bool | None) -> tuple[str, str | None]:
         """All of the message as text, and the stop token that the template puts after it."""
         content = message["content"]
-        is_in_a_thought = self.in_thought or content.startswith("<think>")
-        if not message.get("reasoning_content") and _has_inline_thought(content, is_in_a_thought or thinking):
+        has_thought_apart = bool(message.get("reasoning_content"))
+        starts_in_a_thought = self.in_thought or content.startswith("<think>")
+        if not has_thought_apart and _has_inline_thought(content, starts_in_a_thought or thinking):
             if "</think>" in self.style.thought_end:
                 return self._split_at_stop(self._with_inline_thought(message), message)
             thought, _, text = content.partition("</think>")  # another model's, for a target that thinks otherwise
             message = message | {"reasoning_content": thought.replace("<think>", "").strip(), "content": text.lstrip()}
-        elif self.style.is_in_own_form(content) and not message.get("reasoning_content"):
-            if self.in_thought:
-                message = message | {"content": content.removeprefix(self.style.thought_start)}
-            return self._split_at_stop(self._as_it_stands(message), message)
+        elif not has_thought_apart and self.style.is_in_own_form(content):  # it lacks only its calls and its end
+            message = message | {"content": self._without_prompts_part(content)}
+            ending = self._text_and_calls("", message.get("tool_calls"))
+            return self._split_at_stop(message["content"] + ending, message)
         elif "</think>" in content:  # only quoted: keep the template from splitting the content there
             message = {"reasoning_content": ""} | message
 
@@ -98,9 +110,11 @@ class Turn:
         stops = list(self.stop_pattern.finditer(answer))
         quoted = len(self.stop_pattern.findall(all_text(message)))
         if len(stops) > quoted:
-            answer, stop = answer[: stops[quoted].start()], stops[quoted].group()
+            stop = stops[quoted].group()
+            answer = answer[: stops[quoted].start()]
         if not _is_complete(answer, message):
-            raise Refusal("the target's chat template has no place for this answer's tool calls")
+            part = "tool calls" if message.get("tool_calls") else "text"
+            raise Refusal(f"the target's chat template has no place for this answer's {part}")
         return answer, stop
 
     def _added_to_prompt(self, message: Message) -> str:
@@ -114,19 +128,16 @@ class Turn:
         text = message["content"]
         calls = message.get("tool_calls")
         rest = self._text_and_calls(text, calls)
-        if not _is_complete(rest, {"content": text, "tool_calls": calls or []}):
+        if not _is_complete(rest, {"content": text, "tool_calls": calls}):  # the template drops text beside a call
             rest = self._text_and_calls("", calls)
-            if (
-                calls and self.style.text_start.strip()
-            ):  # the call has a header of its own, which no bare text may precede
+            if self.style.text_start.strip():  # each part has a header, so bare text cannot go before the call
                 thought = f"{thought}\n\n{text}".strip()
             else:
                 rest = text + rest
 
-        is_unfinished_thought = self.in_thought and not thought and text.endswith(MARK)
-        if is_unfinished_thought or not (thought or self.in_thought):
-            return rest
-        return self._thought_start() + thought + self.style.thought_end + rest
+        if thought or self.in_thought:
+            return self._thought_start() + thought + self.style.thought_end + rest
+        return rest
 
     def _with_inline_thought(self, message: Message) -> str:
         """Content with <think> tags stays as it is, but for the first tag, which the prompt may have or lack."""
@@ -140,14 +151,9 @@ class Turn:
         ending = self._text_and_calls("", message.get("tool_calls"))
         return content + (ending.removeprefix("\n") if content.endswith("\n") else ending)
 
-    def _as_it_stands(self, message: Message) -> str:
-        """Content that has the template's markers already needs only its calls and the turn's end."""
-        content = message["content"]
-        calls = message.get("tool_calls")
-        if not calls and " to=functions." in content:  # gpt-oss ends a call on another stop token than a text
-            ending = self._text_and_calls("", [ANY_CALL])
-            return content + "".join(self.stop_pattern.findall(ending)[:1])
-        return content + self._text_and_calls("", calls)
+    def _without_prompts_part(self, content: str) -> str:
+        """Some servers put the start of the thought before the answer, although the prompt had it."""
+        return content.removeprefix(self.style.thought_start) if self.in_thought else content
 
     def _thought_start(self) -> str:
         """As much of the style's thought_start as the prompt has not written."""
@@ -174,7 +180,7 @@ class Turn:
         """GLM ends an answer by opening the user's turn or the tool's. Returns the text up to that token, and it."""
         answer: Message = {"role": "assistant", "content": MARK}
         reply = {"role": "user", "content": MARK}
-        if message.get("tool_calls") or "</tool_call>" in message["content"]:
+        if message.get("tool_calls"):
             answer["tool_calls"] = [ANY_CALL]
             reply |= {"role": "tool", "tool_call_id": ANY_CALL["id"]}
         with suppress(Refusal):

@@ -26,7 +26,7 @@ from common.messages import Refusal, escape_controls, refusing, say
 from data.kept import tokenizer_checksum
 from data.layouts import Conversation, without_flags
 from data.read import SETTINGS, Source
-from data.render import Document, encode_documents
+from data.render import Document, decode, encode_documents
 from data.template import is_shown_whole
 
 VERSION = 1  # of the files' format
@@ -326,7 +326,7 @@ class Corpus:
 
     def training_tokens(self) -> tuple[int, int]:
         """How many an epoch has, and how many of them are in the loss mask."""
-        learnt = sum(int((self._document(document) >= _MASK_BIT).sum()) for document in self._training)
+        learnt = sum(int((self._document(document) >= _MASK_BIT).sum()) for document in self._training.tolist())
         return int(self._lengths[self._training].sum()), learnt
 
     def _document(self, document: int) -> np.ndarray:
@@ -383,6 +383,6 @@ def show_masks(corpus: Corpus, tokenizer: Tokenizer, count: int = 3) -> None:
         print(f"--- document {document}: {row.loss_mask.sum()} of {row.lengths[0]} tokens are in the loss mask (green)")
         tokens = zip(row.input_ids[0].tolist(), row.loss_mask[0].tolist(), strict=True)
         for learnt, run in itertools.groupby(tokens, key=lambda token: token[1]):
-            text = escape_controls(tokenizer.decode([token for token, _ in run]))
+            text = escape_controls(decode(tokenizer, [token for token, _ in run]))
             print(f"\033[30;42m{text}\033[0m" if learnt else text, end="")
         print()

@@ -76,7 +76,7 @@ def parse_answer(
     readings = []  # best first
     if getattr(tokenizer, "response_template", None):
         with suppress(Exception):  # the parser has no one class of error for an answer that is cut or malformed
-            parsed = tokenizer.parse_response(answer_ids, prefix=prompt_ids, tools=tools)
+            parsed = tokenizer.parse_response(answer_ids, prefix=prompt_ids, tools=list(tools or []) or None)
             readings.append(split_thought(style, to_message({"role": "assistant"} | parsed)))
     raw = {"role": "assistant", "content": decode(tokenizer, text_ids)}
     readings.append(split_thought(style, raw, decode(tokenizer, prompt_ids[-16:])))

@@ -47,6 +47,7 @@ class Style:
     thought_end: str = "\n</think>\n\n"
     text_start: str = ""
     text_end: str = ""  # the first tag after a text, which is mostly the stop token
+    call_start: str = ""  # what stands before a tool's name
     prompt_ends: tuple[str, ...] = ()  # what follows the user's words in a prompt, with thinking off and on
     adds_bos: bool = False
 
@@ -195,7 +196,7 @@ def _read_style(tokenizer: Tokenizer, template: str) -> Style:
     """`template` is there for the cache, as a tokenizer can be given another."""
     style = Style()
     if tokenizer.chat_template:
-        for read_more in (_read_wants, _read_prompt_markers, _read_thought_markers, _read_text_markers):
+        for read_more in (_read_wants, _read_prompt_markers, _read_thought_markers, _read_text_markers, _read_call):
             style = read_more(tokenizer, style)
     return style
 
@@ -271,3 +272,12 @@ def _read_text_markers(tokenizer: Tokenizer, style: Style) -> Style:
     if before_text.startswith(prompt) and "</think>" not in start:  # an empty thought is no marker of the text
         style = replace(style, text_start=start)
     return style
+
+
+def _read_call(tokenizer: Tokenizer, style: Style) -> Style:
+    """A call starts where the text_start of a text would."""
+    opening = _print(tokenizer, style, {"content": MARK}).partition(MARK)[0].removesuffix(style.text_start)
+    before_name, name, _ = _print(tokenizer, style, {"tool_calls": [ANY_CALL]}).partition(ANY_CALL["function"]["name"])
+    start = before_name.removeprefix(opening).strip()
+    is_found = name and before_name.startswith(opening) and start not in style.text_start
+    return replace(style, call_start=start) if is_found else style

@@ -151,8 +151,12 @@ def check_templated_text(tokenizer, stop_ids, message, tools, prompt, written):
     """An answer that still has its markers, after a prompt that may have them too, is learnt as it stands."""
     row = {"tools": tools, "thinking": "reasoning_content" in message}
     logs = [[user(), answer(written)], [{"role": "user", "content": prompt}, answer(written)]]
+    without_stop = written[: written.rfind("<")]
     if not tools:
-        logs.append([user(), answer(written[: written.rfind("<")])])  # without the stop token
+        logs.append([user(), answer(without_stop)])
+    else:
+        documents = encode_documents(tokenizer, row | {"messages": [user(), answer(without_stop)]}, stop_ids)
+        assert documents[0][0][-1] == tokenizer.encode(written)[-1]
     for messages in logs:
         assert as_text(tokenizer, encode_documents(tokenizer, row | {"messages": messages}, stop_ids)) == [
             (prompt, written)
