@@ -3,10 +3,12 @@
 import importlib.util
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,7 +112,7 @@ def check_build(checkout: str) -> None:
 def llama_cpp_contenders(
     checkout: str, target: Target, drafter: Drafter | None, scratch: Path, temperature: float
 ) -> list[Contender]:
-    """Plain decoding in F16 and Q8_0, and F16 with the drafter if llama.cpp takes it. Their files go into `scratch`."""
+    """Plain decoding in F16 and Q8_0, and F16 with the drafter if one is given. Their files go into `scratch`."""
     root = Path(checkout).expanduser()
     target_folder = target.name
     if not Path(target_folder).is_dir():
@@ -145,25 +147,37 @@ def llama_cpp_contenders(
 
     say(f"Converting {target.name} for llama.cpp")
     f16_file = convert(target_folder, "f16", "f16")
-    q8_file = convert(target_folder, "q8_0", "q8_0")
-    contenders = [Contender(F16, partial(plain, f16_file)), Contender(Q8_0, partial(plain, q8_file))]
-    if drafter is None:
-        return contenders
+    contenders = [Contender(F16, partial(plain, f16_file))]
+
+    # These two may not run: llama.cpp knows only some targets, and a build's int8 kernels may not suit the CPU.
+    trial_prompt = target.tokenizer.encode("A trial, before any prompt is timed")
+    with _left_out_if_failing("llama.cpp is timed without Q8_0"):
+        q8_file = convert(target_folder, "q8_0", "q8_0")
+        plain(q8_file, trial_prompt, 2, 0)
+        contenders.append(Contender(Q8_0, partial(plain, q8_file)))
+    if drafter is not None:
+        with _left_out_if_failing("llama.cpp is timed without the drafter"):
+            drafter.save_pretrained(scratch / "drafter")
+            draft_file = convert(scratch / "drafter", "draft", "f16", "--target-model-dir", target_folder)
+            with_drafter = partial(speculative, draft_file, drafter.config.block_size - 1)
+            with_drafter(trial_prompt, 2, 0)
+            contenders.append(Contender(f"{F16}, with the drafter", with_drafter))
+    return contenders
+
+
+@contextmanager
+def _left_out_if_failing(notice: str) -> Iterator[None]:
     try:
-        drafter.save_pretrained(scratch / "drafter")
-        draft_file = convert(scratch / "drafter", "draft", "f16", "--target-model-dir", target_folder)
-        with_drafter = partial(speculative, draft_file, drafter.config.block_size - 1)
-        with_drafter(target.tokenizer.encode("A trial"), 2, 0)
+        yield
     except Refusal as error:
-        say(f"llama.cpp is timed without the drafter: {error}")
-        return contenders
-    return [*contenders, Contender(f"{F16}, with the drafter", with_drafter)]
+        say(f"{notice}: {error}")
 
 
 def _call(*command: object) -> subprocess.CompletedProcess:
     words = list(map(str, command))
     done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise Refusal(f"llama.cpp failed ({last_line}): run {' '.join(words)} to see why, or leave llama_cpp out")
+        was_killed = done.returncode < 0
+        cause = signal.strsignal(-done.returncode) if was_killed else done.stderr.strip().rpartition("\n")[2]
+        raise Refusal(f"llama.cpp failed ({cause}): run {' '.join(words)} to see why, or leave llama_cpp out")
     return done

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable
-from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common.messages import Refusal
 from data import read_conversations
-from data.layouts import Conversation, Message
+from data.layouts import Conversation, FollowUps, Message
 from data.render import encode, encode_opening
 from data.template import render
 
@@ -84,11 +83,11 @@ def questions_of(conversation: Conversation) -> list[Question]:
     if "user" not in roles:
         return [Question(conversation, len(roles))]
     first_prompt_end = roles.index("user") + 1
-    if "assistant" not in roles:  # Spec-Bench's later turns refer to answers that the row does not have
+    if isinstance(conversation, FollowUps):  # Spec-Bench's later turns refer to answers that the row does not have
         return [Question(conversation, first_prompt_end)]
     if roles[-1] != "assistant":
         return [Question(conversation, len(roles))]
-    places = range(first_prompt_end, len(roles))
+    places = range(first_prompt_end, len(roles))  # a greeting before the user has spoken answers nothing
     answers = [place for place in places if roles[place] == "assistant" and roles[place - 1] != "assistant"]
     return [Question(conversation, place) for place in answers]
 
@@ -126,8 +125,10 @@ def draw_prompts(
 
 def _built_in() -> list[tuple[Question, list[str]]]:
     """One from each group at a time, so that the first n are an even mix."""
-    by_group = []
-    for group, texts in BUILT_IN.items():
-        conversations = [{"messages": [{"role": "user", "content": text}]} for text in texts]
-        by_group.append([(Question(conversation, 1), [group]) for conversation in conversations])
-    return [drawn for one_of_each in zip_longest(*by_group) for drawn in one_of_each if drawn]
+    drawn = []
+    for place in range(max(map(len, BUILT_IN.values()))):
+        for group, texts in BUILT_IN.items():
+            if place < len(texts):
+                conversation = {"messages": [{"role": "user", "content": texts[place]}]}
+                drawn.append((Question(conversation, 1), [group]))
+    return drawn

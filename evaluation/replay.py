@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from checkpoint.engines import served_top_k
 from ddtree import MAX_BUDGET, Tree, make_method, next_tree
 from model import Cache, Drafter, Recipe
 from target import Target
@@ -101,12 +100,10 @@ def as_served(drafter: Drafter) -> Drafter:
     served = copy(drafter)
     served._modules = dict(drafter._modules)  # so that replacing the selector leaves the original's in place
     served.cache = Cache()
-    served.config = copy(drafter.config)
-    served.config.shortlist = 0
+    served.config = drafter.config.as_served()
     if drafter.candidate_selector is not None:
-        top_k = served_top_k(drafter.config.selector_top_k, drafter.config.hidden_size)
         selector = copy(drafter.candidate_selector)
-        selector.top_k = min(top_k, selector.top_k)
+        selector.top_k = min(served.config.selector_top_k, selector.top_k)
         served.candidate_selector = selector
     return served
 

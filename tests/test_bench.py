@@ -167,6 +167,7 @@ def chat(*texts):
         (chat("u1", "a1", "t1"), ["u1 a1 t1"]),
         (chat("u1", "a1", "u2", "u3", "a2", "a3"), ["u1", "u1 a1 u2 u3"]),
         (chat("a0", "u1", "a1"), ["a0 u1"]),
+        (chat("u1", "u2"), ["u1 u2"]),
         ({"turns": ["u1", "u2"]}, ["u1"]),
     ],
 )
@@ -184,7 +185,9 @@ def test_bench_measures_named_fields_whole_and_keeps_files_of_one_name_apart(tar
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "log.jsonl").write_text(json.dumps({"sent": request}))
     files = ["monday/log.jsonl", "tuesday/log.jsonl"]
-    results = bench(data=",".join(files), fields="sent.messages", max_new_tokens=1, methods="plain,all", tree_budget=4)
+    results = bench(
+        data=",".join(files), fields="sent.messages", max_new_tokens=1, methods="plain,all", baselines=False
+    )
     length = len(encode_prompt(target.tokenizer, request["messages"]))
     assert [(*row["groups"], row["prompt tokens"]) for row in results["prompts"]] == [(file, length) for file in files]
     with pytest.raises(SystemExit, match="unknown method tree"):
@@ -284,6 +287,15 @@ def test_bench_times_llama_cpp_on_the_same_lengths(target, takes_drafter, tmp_pa
     assert ("no such architecture" in capsys.readouterr().err) != takes_drafter
     ids = encode_prompt(target.tokenizer, [{"role": "user", "content": BUILT_IN["chat"][0]}])
     assert (checkout / "calls").read_text().count(f"-pg {len(ids)},3 ") == 2  # one process for each file
+
+
+def test_a_q8_0_that_crashes_is_named_and_left_out(target, tmp_path, capsys):
+    checkout = stand_in_for_llama_cpp(tmp_path / "llama", takes_drafter=True)
+    with open(checkout / peers.PLAIN, "a") as program:
+        program.write("import signal\nif 'q8_0' in sys.argv[2][-9:]: signal.raise_signal(signal.SIGTERM)\n")
+    results = bench(llama_cpp=checkout, prompts=1, max_new_tokens=2, methods="plain", baselines=False)
+    assert {row["method"] for row in results["speed"]} == {"plain", "llama.cpp F16"}
+    assert "without Q8_0: llama.cpp failed (Terminated" in capsys.readouterr().err
 
 
 def stand_in_for_llama_cpp(folder, takes_drafter):

@@ -7,19 +7,28 @@ from pathlib import Path
 import tools
 
 
-def main() -> None:
+def commands() -> dict[str, str]:
+    """Each command's module: the three scripts, and every tool that runs as a script."""
+    modules = {name: name for name in ("train", "sample", "bench")}
+    for path in sorted(Path(tools.__file__).parent.glob("*.py")):
+        is_script = b"__main__" in path.read_bytes()
+        if is_script and path.stem not in ("api", "launcher", "wheel"):
+            modules[path.stem] = f"tools.{path.stem}"
     package = tools.__name__.removesuffix("tools")  # "nanodflash." in a wheel, and nothing in an editable install
-    scripts = [path.stem for path in Path(tools.__file__).parent.glob("*.py") if b"__main__" in path.read_bytes()]
-    commands = {name: name for name in ("train", "sample", "bench")}
-    commands |= {name: f"tools.{name}" for name in sorted(scripts) if name not in ("launcher", "wheel")}
+    return {command: package + module for command, module in modules.items()}
+
+
+def main() -> None:
+    modules = commands()
     command = sys.argv.pop(1) if len(sys.argv) > 1 else ""
-    if command in commands:
-        runpy.run_module(package + commands[command], run_name="__main__", alter_sys=True)
-        return
-    asked = command in ("-h", "--help")
-    usage = f"usage: nanodflash {'|'.join(commands)} [config.py] [--key=value ...] [--help]"
-    print(usage, file=sys.stdout if asked else sys.stderr)
-    sys.exit(0 if asked else 2)
+    usage = f"usage: nanodflash {'|'.join(modules)} [config.py] [--key=value ...] [--help]"
+    if command in modules:
+        runpy.run_module(modules[command], run_name="__main__", alter_sys=True)
+    elif command in ("-h", "--help"):
+        print(usage)
+    else:
+        print(usage, file=sys.stderr)
+        sys.exit(2)
 
 
 if __name__ == "__main__":

@@ -7,31 +7,48 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-OURS = "bench|checkpoint|common|configurator|data|ddtree|evaluation|extensions|model|sample|target|tools|train|training"
-AS_THEY_ARE = ("config/*.py", "pretrained/*/*", "tools/*.jsonl")
+TOP_FILES = ("bench", "configurator", "ddtree", "model", "sample", "train")
+FOLDERS = ("checkpoint", "common", "data", "evaluation", "extensions", "target", "tools", "training")
+COPIED_UNCHANGED = ("config/*.py", "pretrained/*/*", "tools/*.jsonl")
 MOVED = {"tools/api.py": "__init__.py", "tools/launcher.py": "__main__.py"}
 
 
 def packaged(source: str) -> str:
-    source = re.sub(rf"^( *)from ({OURS})([. ])", r"\1from nanodflash.\2\3", source, flags=re.MULTILINE)
-    source = re.sub(rf'"((?:{OURS})(?:\.\w+)*:[A-Z]\w*)"', r'"nanodflash.\1"', source)  # as in ddtree.METHODS
-    return re.sub(rf"^( *)import ({OURS})$", r"\1from nanodflash import \2", source, flags=re.MULTILINE)
+    """The source with every mention of one of our modules moved under `nanodflash`."""
+    ours = "|".join(TOP_FILES + FOLDERS)
+    rewrites = {
+        rf"^( *)from ({ours})([. ])": r"\1from nanodflash.\2\3",  # from data.render import encode
+        rf"^( *)import ({ours})$": r"\1from nanodflash import \2",  # import configurator
+        rf'"((?:{ours})(?:\.\w+)*:[A-Z]\w*)"': r'"nanodflash.\1"',  # a class by its name, as in ddtree.METHODS
+    }
+    for pattern, replacement in rewrites.items():
+        source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
+    return source
 
 
 class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """hatchling's `version` is the kind of wheel: standard or editable."""
         root = Path(self.root)
         if version == "editable":  # the checkout itself is on the path
             build_data["force_include_editable"] = {str(root / old): f"nanodflash/{new}" for old, new in MOVED.items()}
             return
-        for path in (path for pattern in AS_THEY_ARE for path in root.glob(pattern)):
-            build_data["force_include"][str(path)] = f"nanodflash/{path.relative_to(root).as_posix()}"
+
+        included = build_data["force_include"]  # a file on disk -> its name in the wheel
+        for pattern in COPIED_UNCHANGED:
+            for path in root.glob(pattern):
+                included[str(path)] = f"nanodflash/{path.relative_to(root).as_posix()}"
+
+        sources = [root / f"{name}.py" for name in TOP_FILES]
+        for folder in FOLDERS:
+            sources += sorted(root.glob(f"{folder}/*.py"))
+        sources.remove(root / "tools" / "wheel.py")
         self.scratch = TemporaryDirectory()
-        sources = {path for name in OURS.split("|") for path in (*root.glob(f"{name}.py"), *root.glob(f"{name}/*.py"))}
-        for number, path in enumerate(sorted(sources - {root / "tools" / "wheel.py"})):
-            name, copy = path.relative_to(root).as_posix(), Path(self.scratch.name, f"{number}.py")
-            copy.write_text(packaged(path.read_text(encoding="utf-8")), encoding="utf-8")
-            build_data["force_include"][str(copy)] = f"nanodflash/{MOVED.get(name, name)}"
+        for number, path in enumerate(sources):
+            rewritten = Path(self.scratch.name, f"{number}.py")
+            rewritten.write_text(packaged(path.read_text(encoding="utf-8")), encoding="utf-8")
+            name = path.relative_to(root).as_posix()
+            included[str(rewritten)] = f"nanodflash/{MOVED.get(name, name)}"
 
     def finalize(self, version: str, *_: Any) -> None:
         if version != "editable":
