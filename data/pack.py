@@ -285,7 +285,7 @@ class Corpus:
             raise Refusal(
                 f"{folder}: no whole corpus of format {VERSION} is there; run again to tokenise the data anew"
             )
-        self.fingerprint: str = meta["fingerprint"]  # the checksum, by the name that runs store it under
+        self.checksum: str = meta["fingerprint"]
         self.is_from_earlier_release = meta.get("rendering") != RENDERING
         self.report: str = meta["report"]  # what was kept, cut and dropped
         self.row_length: int = meta["row_length"]

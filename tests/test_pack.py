@@ -113,11 +113,11 @@ def test_the_files_are_rebuilt_just_when_something_changed(tmp_path, tokenizer, 
         corpus_of(tmp_path, tokenizer, *arguments, **options)
         return bool(writes)
 
-    first = corpus_of(tmp_path, tokenizer, numbered(8)).fingerprint
+    first = corpus_of(tmp_path, tokenizer, numbered(8)).checksum
     tokenizer(["1", "22"], truncation=True, max_length=1)
     assert not rebuilt(numbered(8), name="moved.jsonl")
-    assert rebuilt(numbered(8, "8")) and Corpus(tmp_path / "corpus").fingerprint != first
-    assert rebuilt(numbered(8)) and Corpus(tmp_path / "corpus").fingerprint == first
+    assert rebuilt(numbered(8, "8")) and Corpus(tmp_path / "corpus").checksum != first
+    assert rebuilt(numbered(8)) and Corpus(tmp_path / "corpus").checksum == first
     tokenizer.chat_template = "!" + TEMPLATE
     assert rebuilt(numbered(8))
     tokenizer.add_tokens(["77"])
@@ -175,29 +175,29 @@ def test_the_report_counts_cut_answers_and_ignored_tools(tmp_path, tokenizer, ca
 @pytest.mark.parametrize("name", ["tokens.bin", "documents.bin", "meta.json"])
 @pytest.mark.parametrize("damage", [lambda old: bytes(len(old)), lambda old: old[:-9] + b"\xff" + old[-8:]])
 def test_damage_at_full_size_is_noticed_and_mended(tmp_path, tokenizer, name, damage):
-    fingerprint, folder = corpus_of(tmp_path, tokenizer, numbered(8)).fingerprint, tmp_path / "corpus"
+    checksum, folder = corpus_of(tmp_path, tokenizer, numbered(8)).checksum, tmp_path / "corpus"
     whole = contents(folder)
     (folder / name).write_bytes(damage(whole[folder / name]))
     with pytest.raises(Refusal, match="no whole corpus"):
         Corpus(folder)
-    corpus_of(tmp_path, tokenizer, numbered(8), resumes=fingerprint)
+    corpus_of(tmp_path, tokenizer, numbered(8), resumes=checksum)
     assert contents(folder) == whole
 
 
 def test_a_resumed_run_takes_no_other_data(tmp_path, tokenizer):
-    fingerprint = corpus_of(tmp_path, tokenizer, numbered(8)).fingerprint
+    checksum = corpus_of(tmp_path, tokenizer, numbered(8)).checksum
     before = contents(tmp_path / "corpus")
     for other in (numbered(8, "8"), numbered(9), numbered(1)):
         with pytest.raises(Refusal, match="the data has changed"):
-            corpus_of(tmp_path, tokenizer, other, resumes=fingerprint)
+            corpus_of(tmp_path, tokenizer, other, resumes=checksum)
         assert contents(tmp_path / "corpus") == before
-    assert corpus_of(tmp_path, tokenizer, [*numbered(8), chat("?")], resumes=fingerprint).fingerprint == fingerprint
+    assert corpus_of(tmp_path, tokenizer, [*numbered(8), chat("?")], resumes=checksum).checksum == checksum
 
 
 def test_the_first_releases_tokens_resume_though_more_is_read_today(tmp_path, tokenizer, capsys):
     """That release left out the context, knew one stop token, and recorded this hash."""
     chats, folder = numbered(8), tmp_path / "corpus"
-    fingerprint = corpus_of(tmp_path, tokenizer, chats).fingerprint
+    checksum = corpus_of(tmp_path, tokenizer, chats).checksum
     recorded = json.dumps([pack._describe(tokenizer), [0], 128]) + "".join(json.dumps({"messages": m}) for m in chats)
     meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(recorded.encode()).hexdigest()}
     del meta["rendering"]
@@ -207,12 +207,12 @@ def test_the_first_releases_tokens_resume_though_more_is_read_today(tmp_path, to
         rows = [{"instruction": ask["content"], "context": "More", "response": got["content"]} for ask, got in chats]
         (tmp_path / "a.json").write_text(json.dumps(rows))
         tokenize(str(tmp_path / "a.json"), tokenizer, [2, 0], folder, 128, resumes=resumes)
-        return Corpus(folder).fingerprint
+        return Corpus(folder).checksum
 
-    assert prepare(chats, fingerprint) == fingerprint and "earlier release" in capsys.readouterr().err
+    assert prepare(chats, checksum) == checksum and "earlier release" in capsys.readouterr().err
     with pytest.raises(Refusal, match="the data has changed"):
-        prepare([*chats[:7], chat("7", "other")], fingerprint)
-    assert prepare(chats, None) != fingerprint
+        prepare([*chats[:7], chat("7", "other")], checksum)
+    assert prepare(chats, None) != checksum
 
 
 def test_a_full_disk_loses_nothing(tmp_path, tokenizer, monkeypatch):
@@ -237,7 +237,7 @@ def test_filler_fills_a_row_in_a_folder_under_home(tmp_path, tokenizer, monkeypa
 def test_the_last_releases_tokens_resume_and_a_new_run_makes_its_own(tmp_path, tokenizer):
     """That release learnt flagged answers, had a stop token more, and recorded this hash."""
     chats, folder = [chat(str(number), "1", "2", "3") for number in range(8)], tmp_path / "corpus"
-    checksum = corpus_of(tmp_path, tokenizer, chats).fingerprint
+    checksum = corpus_of(tmp_path, tokenizer, chats).checksum
     rules = json.dumps([pack._describe(tokenizer), [0, 2], 128, 2**31]).encode()
     rows = b"".join(hashlib.sha256(json.dumps({"messages": messages}).encode()).digest() for messages in chats)
     meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(rules + rows).hexdigest()}
@@ -246,7 +246,7 @@ def test_the_last_releases_tokens_resume_and_a_new_run_makes_its_own(tmp_path, t
 
     for messages in chats:
         messages[1]["weight"] = 0
-    assert corpus_of(tmp_path, tokenizer, chats, resumes=checksum).fingerprint == checksum
+    assert corpus_of(tmp_path, tokenizer, chats, resumes=checksum).checksum == checksum
     with pytest.raises(Refusal, match="the data has changed"):
         corpus_of(tmp_path, tokenizer, chats[1:], resumes=checksum)
     assert {learnt for _, learnt in documents(corpus_of(tmp_path, tokenizer, chats).rows(0, 0), tokenizer)} == {

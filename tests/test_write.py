@@ -205,7 +205,7 @@ def test_damaged_rows_are_written_again_and_the_run_resumes(target, tmp_path):
     def prepare(resumes=None):
         rows = write(target, folder, data=save(tmp_path, prompts(6)))
         tokenize(str(folder), target.tokenizer, target.stop_ids, tmp_path / "tokens", 256, resumes=resumes)
-        return rows, Corpus(tmp_path / "tokens").fingerprint
+        return rows, Corpus(tmp_path / "tokens").checksum
 
     folder = tmp_path / "written"
     before, whole = prepare(), (folder / "rank0.jsonl").read_bytes()

@@ -170,7 +170,7 @@ def main(settings: Settings) -> None:
     if settings.max_minutes is None:  # kept states would give the later runs more steps
         keep_states(target, settings, ranks)
     corpus = prepare_data(target, settings, ranks, Path(out_dir))
-    inputs = [code, target.identity, corpus.fingerprint, settings.eval_data and given_prompts(target, settings)]
+    inputs = [code, target.identity, corpus.checksum, settings.eval_data and given_prompts(target, settings)]
     log = Path(out_dir, "results.jsonl")
     log.touch()
 

@@ -124,7 +124,7 @@ def _corpus_of(resumed: Progress, out: Path) -> Corpus | None:
     """The one that the run has been training on, if it is there and whole."""
     with suppress(Refusal):
         corpus = Corpus(out / "tokens")
-        if corpus.fingerprint == resumed.data:
+        if corpus.checksum == resumed.data:
             return corpus
     return None
 

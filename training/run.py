@@ -47,7 +47,7 @@ class Run:
         self.settings = settings
         self.ranks = ranks
         self.out = Path(settings.out_dir)
-        self.progress = resumed or Progress(settings.stored(), config={}, data=corpus.fingerprint)
+        self.progress = resumed or Progress(settings.stored(), config={}, data=corpus.checksum)
         self.rows = corpus.rows(settings.seed, self.progress.epoch, settings.pack_length)  # of this epoch
         self.stop = 0  # the number of the signal that has asked for a stop
         self.step_tokens = 0  # in this rank's rows of the last step
