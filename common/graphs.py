@@ -165,7 +165,7 @@ def compiled(forward: Callable) -> Callable:
     return more_shapes(torch.compile(forward, dynamic=False))
 
 
-def attributes(objects: Iterable[object]) -> list[tuple]:
+def _attributes(objects: Iterable[object]) -> list[tuple]:
     """A summary that changes when an attribute of one of these objects is set, or grows."""
 
     def summary(value: Any) -> Any:
@@ -183,7 +183,7 @@ def _python_effects(watched: list) -> Iterator[list[str]]:
     Waits are looked for here since a recording that meets one breaks off, and can leave CUDA's allocator unusable.
     """
     effects: list[str] = []
-    before = attributes(watched)
+    before = _attributes(watched)
     sync_mode = torch.cuda.get_sync_debug_mode()
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
@@ -202,7 +202,7 @@ def _python_effects(watched: list) -> Iterator[list[str]]:
         effects.append("a layer waits for the GPU, to read a value or a size")
     if out.getvalue() or err.getvalue():
         effects.append("a layer prints")
-    for kind, name, _ in sorted(set(attributes(watched)) - set(before), key=str):
+    for kind, name, _ in sorted(set(_attributes(watched)) - set(before), key=str):
         effects.append(f"a pass sets {kind}.{name}")
 
 

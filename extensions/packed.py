@@ -11,10 +11,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import nn
 
-from common.graphs import attributes, compiled
+from common.graphs import compiled
 from model import Drafter
 from target import x86
-from target.inspection import weights_checksum
+from target.inspection import hooks_of, weights_checksum
 
 
 class Packed(AbstractContextManager):
@@ -49,8 +49,11 @@ def drafter_checksum(drafter: Drafter) -> int:
     tensors = [*drafter.parameters(), *drafter.buffers()]
     addresses = [tensor.data_ptr() for tensor in (*tensors, target.head.weight, target.embedding.weight)]
     head_norm = float(target.head.weight[: drafter.config.shortlist].float().norm())
-    settings = attributes([*drafter.modules(), drafter.config])
-    return hash((weights_checksum(tensors), *addresses, head_norm, *settings, *_packable_linears(drafter)))
+    settings: list[object] = [repr(drafter.config)]
+    for module in drafter.modules():
+        settings += map(id, [type(module), vars(module).get("forward"), *hooks_of(module)])
+        settings += [value for value in vars(module).values() if isinstance(value, int | float | str)]
+    return hash((weights_checksum(tensors), head_norm, *addresses, *settings))
 
 
 def _packable_linears(drafter: Drafter) -> list[nn.Linear]:

@@ -1,10 +1,9 @@
 """Runs a drafter along one text, as fast as the device allows: packed on a CPU, and as one CUDA graph on a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -33,14 +32,12 @@ class Candidates(NamedTuple):
     gates: np.ndarray  # [slots, the selector's rank], if there is a selector
 
 
-@dataclass
-class Speedups:
+class Speedups(NamedTuple):
     """What is made from a drafter's weights, and kept from text to text for as long as those stay as they are."""
 
     checksum: int
     packed: Packed
-    graphs: Graphs | None = None
-    target_graphs: ref | None = None  # an edit to the target brings new ones, and then the drafter's must go too
+    graphs: WeakKeyDictionary[Graphs, Graphs]  # by the target's
 
 
 _speedups: WeakKeyDictionary[Cache, Speedups] = WeakKeyDictionary()  # freed with the drafter, or with its cache
@@ -52,6 +49,7 @@ class DraftRunner:
         config.check_fits(target)
         self.target = target
         self.drafter = drafter
+        self.has_shortlist = 0 < config.shortlist < config.vocab_size
         self.block_size = config.block_size if block_size is None else block_size
         if self.block_size not in range(2, config.block_size + 1):
             raise Refusal(f"block_size is {block_size}: give 2 to {config.block_size}, the drafter's own")
@@ -61,7 +59,7 @@ class DraftRunner:
         cache = self.drafter.cache
         checksum = drafter_checksum(self.drafter)
         if cache not in _speedups or _speedups[cache].checksum != checksum:
-            _speedups[cache] = Speedups(checksum, Packed(self.drafter))
+            _speedups[cache] = Speedups(checksum, Packed(self.drafter), WeakKeyDictionary())
         self.speedups = _speedups[cache]
         return len(cache) if cache.owner == self._owner() else 0
 
@@ -70,12 +68,13 @@ class DraftRunner:
         cache.rewind(len(text) - 1 - len(tapped))
         cache.owner = self._owner()
         self.graphs = self._graphs()
+        self.head = self.speedups.packed.common_head or self.drafter.target.decoder.head
         self.rare: set[int] = set()  # the text's tokens that are not on the shortlist
         self.accept(text, tapped)
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
         self.drafter.cache.waiting.append(tapped)
-        if self.speedups.packed.common_head:
+        if self.has_shortlist:
             self.rare |= rare_tokens(self.drafter.config.shortlist, tokens)
 
     def draft(self, anchor: int) -> tuple[Tensor, Tensor]:
@@ -112,7 +111,10 @@ class DraftRunner:
 
     @torch.inference_mode()
     def _run(self, anchor: int, finish: Callable[..., tuple], *more_inputs: Tensor, key: object) -> tuple:
-        """Bring the cache up to date, draft a block, and return `finish(hidden, logits, tokens, *more_inputs)`."""
+        """Bring the cache up to date, draft a block, and return `finish(hidden, logits, tokens, *more_inputs)`.
+
+        `tokens` names the columns of a shortlist's logits, and is None without one. `key` names what `finish` does.
+        """
         drafter, graphs = self.drafter, self.graphs
         start = drafter.cache.length
         tapped = drafter.cache.take_waiting()
@@ -127,7 +129,7 @@ class DraftRunner:
                 tapped = tapped[-1:]
             tapped = pad_rows(tapped, CONTEXT_ROWS)
         padding = [0] * (graphs.size(len(self.rare) + 1, RARE_ROWS) - len(self.rare))
-        numbers = torch.tensor([start, length, anchor, *self.rare, *padding])
+        numbers = torch.tensor([start, length, anchor, *self.rare, *padding])  # together, to be sent in one copy
 
         with self.speedups.packed:
             return graphs.run(
@@ -146,20 +148,20 @@ class DraftRunner:
         start, length, anchor, rare = numbers.tensor_split([1, 2, 3])
         self.drafter.write_context(tapped, start)
         hidden = self.drafter.draft(anchor, length, self.block_size, span)
-        common_head = self.speedups.packed.common_head
-        if common_head:
-            logits, tokens = shortlist_logits(self.drafter, hidden, common_head, rare)
-            return finish(hidden, logits, tokens, *more_inputs)
-        return finish(hidden, self.drafter.logits(hidden, self.drafter.target.decoder.head), None, *more_inputs)
+        if not self.has_shortlist:
+            return finish(hidden, self.drafter.logits(hidden, self.head), None, *more_inputs)
+        logits, tokens = shortlist_logits(self.drafter, hidden, self.head, rare)
+        return finish(hidden, logits, tokens, *more_inputs)
 
     def _graphs(self) -> Graphs:
-        speedups, theirs = self.speedups, self.drafter.target.graphs
-        if not (speedups.graphs and speedups.target_graphs and speedups.target_graphs() is theirs):
-            speedups.graphs = theirs.sibling()
-            speedups.target_graphs = ref(theirs)
+        """The drafter's own, which last for as long as the target's: an edit to the target frees both."""
+        target_graphs = self.drafter.target.graphs
+        if target_graphs not in self.speedups.graphs:
+            graphs = self.speedups.graphs[target_graphs] = target_graphs.sibling()
             if any(map(hooks_of, self.drafter.modules())):
-                speedups.graphs.turn_off("the drafter has a hook, which a replay would not call")
-        return speedups.graphs
+                graphs.turn_off("the drafter has a hook, which a replay would not call")
+        return self.speedups.graphs[target_graphs]
 
     def _owner(self) -> tuple:
+        """All that the cached context was made from."""
         return id(self.target), self.target.sequence, self.speedups.checksum

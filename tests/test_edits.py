@@ -75,5 +75,7 @@ def test_packed_copies_last_for_as_long_as_the_weights(learnt):
         method.prepare()
         return method.runner.speedups.packed
 
-    assert packed() is packed()
+    before = packed()
+    passes(*learnt)
+    assert packed() is before
     assert len(packed().forwards) == (15 if x86.can_pack(drafter.fc.weight) else 0)

@@ -112,7 +112,7 @@ def test_a_graph_costs_two_passes_of_python_and_is_recorded_once(qwen):
         recorded = gpu.recordings
         other = random_ids(40, seed=1)
         assert decoded(target, drafter, other, 8) == greedy(endless(qwen[0], "cpu"), other, 8)
-        assert gpu.recordings <= recorded + 2  # a last round may be of the root alone
+        assert gpu.recordings == recorded
 
 
 def test_a_cache_that_moves_in_mid_answer_frees_the_graphs_that_read_it(tmp_path):

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from tiny import random_ids, save_target
+from tiny import greedy, random_drafter, random_ids, save_target, text
 
+from ddtree import generate
 from target import Target, history
 
 SYSTEM = random_ids(300)
@@ -60,6 +61,22 @@ def test_an_interrupted_step_spoils_nothing(target, inside, monkeypatch):
         patch.setattr(layer, step, interrupt)  # the layers before it have gone ahead
         target.commit([0, 2]) if inside == "commit" else target.prefill([*SYSTEM, 5, 7], reuse=300)
     assert 3 <= ran(target, [*SYSTEM, 5, 7, 9]) <= 3 + 16
+
+
+@pytest.mark.parametrize("selector_rank", [0, 4])
+def test_a_second_turn_reuses_the_drafters_context_too_and_drafts_the_same(target, selector_rank, monkeypatch):
+    drafter = random_drafter(target, selector_rank=selector_rank, shortlist=64)
+    first = text(generate(target, drafter, SYSTEM, 6, tree_budget=8))
+    prompt = SYSTEM + first + random_ids(5, seed=1)
+    prefilled = []
+    run_chain = target.decoder.run_chain
+    monkeypatch.setattr(target.decoder, "run_chain", lambda ids, at: prefilled.append(len(ids)) or run_chain(ids, at))
+    rounds = list(generate(target, drafter, prompt, 12, tree_budget=8))
+    assert sum(prefilled) <= 7 and text(rounds) == greedy(target, prompt, 12)
+    context = drafter.cache.entries[..., : len(prompt), :].clone()
+    target.prefill([5])
+    assert list(generate(target, drafter, prompt, 12, tree_budget=8)) == rounds and sum(prefilled) > len(prompt)
+    torch.testing.assert_close(drafter.cache.entries[..., : len(prompt), :], context, atol=1e-3, rtol=1e-3)
 
 
 def test_nothing_is_reused_across_changed_weights(target):
