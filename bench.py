@@ -89,7 +89,7 @@ def chosen_methods() -> list[str]:
 
 def check_settings() -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
-    chosen_methods()
+    chosen_methods()  # refuses an unknown one before any model is loaded
     for budget in as_list(tree_budget):
         check_budget(budget, "tree_budget")
     for budget in as_list(tau_budget):
@@ -120,7 +120,8 @@ def our_contenders(target: Target, drafters: dict[str, Drafter]) -> list[Contend
         for name, drafter in its_drafters.items():
             budgets = as_list(tree_budget) if takes_budget(target, drafter, method) else [None]
             for budget in budgets:
-                contenders.append(Contender(method, partial(run, drafter, method, budget or 0), name, budget))
+                its_run = partial(run, drafter, method, 0 if budget is None else budget)
+                contenders.append(Contender(method, its_run, name, budget))
     return contenders
 
 
@@ -155,16 +156,20 @@ def measure_turns(target: Target, drafter: Drafter, questions: list[Question]) -
     """One conversation, in which a turn pays only for its new tokens."""
     method = "all" if "all" in chosen_methods() else chosen_methods()[-1]
     budget = as_list(tree_budget)[-1]
-    answer = partial(generate, target, drafter, tree_budget=budget, method=method, seed=seed, **sampling())
-    list(answer(target.tokenizer.encode("A warm-up"), max_new_tokens))
+    options = sampling()
 
+    def answer(ids: list[int]) -> Timing:
+        rounds = generate(target, drafter, ids, max_new_tokens, tree_budget=budget, method=method, seed=seed, **options)
+        return time_rounds(rounds)
+
+    answer(target.tokenizer.encode("A warm-up"))
     user_texts = [text for question in questions for text in question.user_texts()]
     messages = [] if system is None else [{"role": "system", "content": system}]
     rows = []
     for turn, text in enumerate(islice(cycle(user_texts), turns), start=1):
         messages.append({"role": "user", "content": text})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
-        timing = time_rounds(answer(ids, max_new_tokens))
+        timing = answer(ids)
         messages.append(parse_answer(target.tokenizer, ids, timing.text, target.stop_ids))
         rows.append({"turn": turn, "prompt tokens": len(ids), "first token, ms": 1000 * timing.prefill_seconds})
     return rows
@@ -182,9 +187,8 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
     for index, ids in enumerate(tqdm(prompt_ids, "replaying", leave=False)):
         recording = Recording(drafter, ids, answers[index], max_new_tokens)
         for method in chosen_methods():
-            rounds = None
             for budget in budgets:
-                if rounds is None or takes_budget(drafter.target, drafter, method):
+                if budget == budgets[0] or takes_budget(drafter.target, drafter, method):  # else the rounds stand
                     rounds = recording.rounds(drafter, method, budget, temperature, seed + index)
                 replays[budget][method].append(rounds)
 

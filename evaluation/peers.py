@@ -86,7 +86,7 @@ def _time_peer(target: Target, peer: Peer, prompt: list[int], max_new_tokens: in
     limit = min(max_new_tokens, target.max_length - len(prompt))
     ids = torch.tensor([prompt], device=target.device)
     torch.manual_seed(seed)
-    with target.head.register_forward_hook(note_first_logits) as hook:
+    with target.model.get_output_embeddings().register_forward_hook(note_first_logits) as hook:
         start = time.perf_counter()
         text = peer(ids, limit)[0, len(prompt) : len(prompt) + limit].tolist()
         end = time.perf_counter()

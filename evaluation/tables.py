@@ -9,6 +9,7 @@ from itertools import combinations
 from statistics import mean
 from typing import Any, TypeVar
 
+from ddtree import needs_drafter
 from evaluation.peers import F16, Q8_0
 from evaluation.scores import Work, acceptance_by_depth, loops, paired_difference, paired_ratio, rate, tau, tau_interval
 from evaluation.timing import Contender, Timing
@@ -156,17 +157,25 @@ def tau_tables(replays: dict[str, Replays], groups: list[list[str]], answers: li
             for method, rounds in _without_streaks(by_method).items():
                 tables["depth"].append(labels | {"method": method} | _shares_by_depth(rounds))
                 tables["rounds"].append(labels | {"method": method, "rounds": rounds})
-
     for first, second in combinations(replays, 2):
-        for budget in replays[first]:
-            for group, indices in members.items():
-                row = {"drafter": second, "minus": first, "budget": budget, "prompts": group, "n": len(indices)}
-                firsts = _on_prompts(_without_streaks(replays[first][budget]), indices)
-                seconds = _on_prompts(replays[second][budget], indices)
-                for method in firsts:
-                    row |= _estimate(method, *paired_difference(firsts[method], seconds[method]), len(indices))
-                tables["difference"].append(row)
+        differences = _drafter_differences(replays[first], replays[second], members)
+        tables["difference"] += [{"drafter": second, "minus": first} | row for row in differences]
     return tables
+
+
+def _drafter_differences(first: Replays, second: Replays, members: dict[str, list[int]]) -> list[Row]:
+    """The second drafter's tau minus the first's: a row for each budget and group, with a column for each method."""
+    rows = []
+    for budget in first:
+        for group, indices in members.items():
+            row: Row = {"budget": budget, "prompts": group, "n": len(indices)}
+            of_first = _on_prompts(_without_streaks(first[budget]), indices)
+            of_second = _on_prompts(second[budget], indices)
+            for method in of_first:
+                if method == SERVED or needs_drafter(method):
+                    row |= _estimate(method, *paired_difference(of_first[method], of_second[method]), len(indices))
+            rows.append(row)
+    return rows
 
 
 def _without_streaks(by_method: ByMethod) -> ByMethod:

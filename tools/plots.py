@@ -82,9 +82,9 @@ class Bench:
 
 def draw_speed(bench: Bench) -> Figure:
     by_group = grouped(bench.speed, "prompts")
-    if len(by_group) == 2:  # a single file, and "all prompts" are the same
+    if len(by_group) == 2:  # with a single file, "all prompts" would repeat its panel
         by_group.popitem()
-    budgets = sorted({row["budget"] for row in bench.speed if isinstance(row["budget"], int)})
+    budgets: list = sorted({row["budget"] for row in bench.speed if isinstance(row["budget"], int)})
     if any(row["budget"] == "auto" for row in bench.speed):
         budgets.append("auto")
 
@@ -94,7 +94,10 @@ def draw_speed(bench: Bench) -> Figure:
             style = bench.style(method, drafter)
             speeds = {row["budget"]: row["tokens/s"] for row in rows}
             if None in speeds:  # it takes no budget
-                axes.axhline(speeds[None], **style | {"marker": ""})
+                style["marker"] = ""
+                if method not in METHODS:  # a peer
+                    style["linestyle"] = ":"
+                axes.axhline(speeds[None], **style)
                 continue
             fixed = [budget for budget in budgets if budget in speeds and budget != "auto"]
             axes.plot([budgets.index(budget) for budget in fixed], [speeds[budget] for budget in fixed], **style)
@@ -108,18 +111,23 @@ def draw_speed(bench: Bench) -> Figure:
 
 def draw_tau(bench: Bench) -> Figure:
     overall = [row for row in bench.tau if row["prompts"] == ALL_PROMPTS]
+    overall.sort(key=lambda row: row["budget"])
     budgets = sorted({row["budget"] for row in overall})
     figure, [axes] = new_figure(1)
-    for (drafter,), rows in grouped(overall, "drafter").items():
-        rows.sort(key=lambda row: row["budget"])
-        places = [budgets.index(row["budget"]) for row in rows]
-        for method in bench.replayed:
+    lines = {}  # by label, so that a method with no drafter is drawn once
+    for method in bench.replayed:
+        for (drafter,), rows in grouped(overall, "drafter").items():
             style = bench.style(method, drafter)
-            axes.plot(places, [row[method] for row in rows], **style)
-            intervals = [row.get(f"{method} interval") for row in rows]
-            if all(intervals):
-                lows, highs = zip(*intervals, strict=True)
-                axes.vlines(places, lows, highs, color=style["color"], alpha=0.25, linewidth=4)
+            lines[style["label"]] = (method, rows, style)
+
+    for number, (method, rows, style) in enumerate(lines.values()):
+        shift = 0.3 * ((number + 0.5) / len(lines) - 0.5)  # side by side, or one interval would hide another
+        places = [budgets.index(row["budget"]) + shift for row in rows]
+        axes.plot(places, [row[method] for row in rows], **style)
+        intervals = [row.get(f"{method} interval") for row in rows]
+        if all(intervals):
+            lows, highs = zip(*intervals, strict=True)
+            axes.vlines(places, lows, highs, color=style["color"], alpha=0.5, linewidth=1)
     set_budget_axis(axes, budgets)
     axes.set(title=f"{ALL_PROMPTS} (n = {overall[0]['n']})", ylabel="tau (tokens a target pass)")
     return figure
@@ -176,7 +184,7 @@ def save(figure: Figure, name: str) -> None:
     """With one legend beside all the panels. The picture grows to fit it."""
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
     if lines:
-        place = dict(loc="center left", bbox_to_anchor=(1, 0.5))
+        place: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5))
         figure.legend(list(lines.values()), list(lines), frameon=False, handlelength=3, **place)
     path = Path(folder, f"{name}.png")
     figure.savefig(path, dpi=110, bbox_inches="tight")
