@@ -16,7 +16,7 @@ demo: .venv/.runtime
 	$(BIN)/python train.py config/cpu.py --out_dir=out-demo \
 		$(if $(wildcard out-demo/state/progress.json),--init_from=resume,--overwrite=True)
 	$(BIN)/python sample.py --out_dir=out-demo --prompt="Write a Python function that reverses a string."
-	$(BIN)/python bench.py --out_dir=out-demo --max_new_tokens=64 --tree_budget=auto
+	$(BIN)/python bench.py --out_dir=out-demo --max_new_tokens=64 --tree_budget=auto --methods=plain,lookup,all --baselines=False
 
 test: .venv/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -rs -n auto --maxprocesses=4 --dist=worksteal

@@ -60,7 +60,7 @@ def block_mask(context: Tensor, blocks: Tensor, starts: Tensor, causal: bool, wi
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [heads, n, size]: each number in a head's first half turns with its partner in the second."""
+    """RoPE on [heads, n, size]: each number in a head's first half rotates with its partner in the second."""
     cos, sin = rope.to(x.dtype)
     partners = x.roll(x.shape[-1] // 2, dims=-1)
     return x * cos + partners * sin
@@ -124,7 +124,9 @@ class Layer(nn.Module):
     def __init__(self, config: DrafterConfig, layer_type: str) -> None:
         super().__init__()
         self.window = config.sliding_window if layer_type == SLIDING else None
-        self.causal = layer_type == SLIDING if config.is_causal is None else config.is_causal
+        self.causal = layer_type == SLIDING  # inside the block
+        if config.is_causal is not None:
+            self.causal = config.is_causal
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -74,14 +74,15 @@ def main(settings: Settings) -> None:
         folders = [settings.drafter or default_drafter(out_dir)]
     target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
     drafter = drafters[0] if needs_drafter(method) else None
-    decode = partial(generate, target, drafter, tree_budget=tree_budget, method=method, block_size=block_size)
+    speed: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
+    sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    decode = partial(generate, target, drafter, **speed, **sampling)
     list(decode(target.tokenizer.encode(EXAMPLE)[:8], max_new_tokens=3))  # a warm-up, so that set-up is not timed
 
-    sampling: dict[str, Any] = dict(top_k=top_k, top_p=top_p, min_p=min_p, stop_strings=stop_strings, seed=seed)
     for turn in user_turns(first_prompt):
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
-        answer = show(target, decode(ids, max_new_tokens, temperature, **sampling))
+        answer = show(target, decode(ids, max_new_tokens, stop_strings=stop_strings))
         messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
 
 

@@ -13,6 +13,7 @@ differs, the functions run eagerly from then on, and one line says why. Off CUDA
 
 import io
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -24,6 +25,8 @@ from torch import Tensor
 
 from common.devices import send
 from common.messages import say
+
+_recording = threading.RLock()  # a warm-up watches the whole process, so two must not overlap
 
 
 class Graph(NamedTuple):
@@ -90,7 +93,7 @@ class Graphs:
 
         key         whatever else decides which kernels the function launches
         depends_on  when this changes, as the address of a cache may, the function's graphs are freed
-        writes      gives what the function changes in place, but for what a second call would only write again
+        writes      gives the tensors to restore between the warm-up and the replay; idempotent writes may be left out
         watch       gives the objects whose attributes the function might set, such as the modules that it calls
         """
         if not self.on:
@@ -102,7 +105,8 @@ class Graphs:
         graph = self.recorded[name].get(key)
         if graph is None:
             own_inputs = [send(tensor, self.device).clone() for tensor in inputs]
-            return self._first_call(name, key, function, own_inputs, writes(), list(watch()))
+            with _recording:
+                return self._first_call(name, key, function, own_inputs, writes(), list(watch()))
         for place, tensor in zip(graph.inputs, inputs, strict=True):
             place.copy_(tensor, non_blocking=True)
         graph.recording.replay()
@@ -145,6 +149,7 @@ class Graphs:
         others = [graph for graphs in self.recorded.values() for graph in graphs.values()]
         pool = others[0].recording.pool() if self.pooled and others else None
         with (
+            _own_cublas_workspace(),
             torch.cuda.stream(self.stream),  # torch.cuda.graph does not leave its stream if the recording fails
             torch.cuda.graph(recording, pool, self.stream, capture_error_mode="thread_local"),
         ):
@@ -163,6 +168,17 @@ def compiled(forward: Callable) -> Callable:
     """Compile a layer's forward for each shape. The compiler goes by source, so layers of a kind share the result."""
     more_shapes = torch._dynamo.config.patch(recompile_limit=256)  # kinds of layer, times sizes, times lengths
     return more_shapes(torch.compile(forward, dynamic=False))
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Or a graph would use the workspace in an earlier graph's memory, which is freed with that graph."""
+    forget_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # a CPU build has none
+    forget_workspaces()
+    try:
+        yield
+    finally:
+        forget_workspaces()
 
 
 def _attributes(objects: Iterable[object]) -> list[tuple]:
@@ -198,8 +214,11 @@ def _python_effects(watched: list) -> Iterator[list[str]]:
     sys.stdout.write(out.getvalue())
     sys.stderr.write(err.getvalue())
 
-    if any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught):
-        effects.append("a layer waits for the GPU, to read a value or a size")
+    for warning in caught:
+        if "called a synchronizing CUDA operation" in str(warning.message):
+            effects.append("a layer waits for the GPU, to read a value or a size")
+        elif "Synchronization debug mode" not in str(warning.message):
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     if out.getvalue() or err.getvalue():
         effects.append("a layer prints")
     for kind, name, _ in sorted(set(_attributes(watched)) - set(before), key=str):

@@ -1,4 +1,4 @@
-# A drafter for Qwen3-4B, on one card of 24 GB:  python train.py config/gpu24.py
+# A drafter for Qwen3-4B, on one GPU of 24 GB:  python train.py config/gpu24.py
 # docs/gpu.md has its forecast.
 
 target = "Qwen/Qwen3-4B"

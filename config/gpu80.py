@@ -1,4 +1,4 @@
-# The DFlash paper's drafter for Qwen3-8B, on one card of 80 GB:  python train.py config/gpu80.py
+# The DFlash paper's drafter for Qwen3-8B, on one GPU of 80 GB:  python train.py config/gpu80.py
 # docs/gpu.md has its forecast.
 
 target = "Qwen/Qwen3-8B"

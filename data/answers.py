@@ -98,8 +98,9 @@ class Turn:
             ending = self._text_and_calls("", message.get("tool_calls"))
             return self._split_at_stop(message["content"] + ending, message)
         elif "</think>" in content:  # only quoted: keep the template from splitting the content there
-            message = {"reasoning_content": ""} | message
+            message = message | {"reasoning_content": message.get("reasoning_content", "")}
 
+        # The template's own rendering is best. Where it fails or drops a part, the answer is put together by hand.
         with suppress(Refusal):
             return self._split_at_stop(self._added_to_prompt(message), message)
         return self._split_at_stop(self._from_parts(message), message)
@@ -186,7 +187,9 @@ class Turn:
         with suppress(Refusal):
             ending = render(self.tokenizer, {"messages": [ANY_PROMPT]}, answer).rpartition(MARK)[2]
             followed = render(self.tokenizer, {"messages": [ANY_PROMPT, answer, reply]})
-            between = followed.partition(MARK)[2].partition(MARK)[0].removeprefix(ending)
+            _, _, after_answer = followed.partition(MARK)
+            up_to_reply, _, _ = after_answer.partition(MARK)
+            between = up_to_reply.removeprefix(ending)
             if stop := self.stop_pattern.search(between):
                 return between[: stop.start()], stop.group()
         return "", None

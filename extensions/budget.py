@@ -21,7 +21,7 @@ HIT_MEMORY = 0.8  # of the drafter's record, per draft: short, since a needless 
 HIT_RANK = 3  # a guess among this many best is one that a small tree would hold
 LONGEST_REST = 32  # rounds; then a drafter that does not pay runs again, in case the text has changed
 
-_measured: WeakKeyDictionary[Decoder, dict[int, dict[int, float]]] = WeakKeyDictionary()  # then by length, and nodes
+_measured: WeakKeyDictionary[Decoder, dict[tuple, dict[int, float]]] = WeakKeyDictionary()  # what pass_costs has found
 
 
 class AutoBudget(Method):
@@ -91,19 +91,20 @@ def pass_costs(target: Target, length: int) -> dict[int, float]:
         logits[0, 0].item()  # waits for the device
         return time.perf_counter() - start
 
-    by_length = _measured.setdefault(target.decoder, {})
-    if capacity_for(length) not in by_length:
+    measured = _measured.setdefault(target.decoder, {})
+    conditions = (capacity_for(length), target.graphs.on)
+    if conditions not in measured:
         costs: dict[int, float] = {}
         for size in sorted({target.padded_size(size + 1) - 1 for size in SIZES}):
             seconds = time_pass(size + 1)
             if seconds > 2 * costs.get(0, 0):  # the first size and the last must be right, so they get three tries
                 seconds = min(seconds, time_pass(size + 1), time_pass(size + 1))
-            costs = {smaller: min(cost, seconds) for smaller, cost in costs.items()}  # mends a disturbed pass
+            costs = {smaller: min(cost, seconds) for smaller, cost in costs.items()}  # a smaller tree cannot cost more
             costs[size] = seconds
             if seconds > 2 * costs[0]:
                 break
-        by_length[capacity_for(length)] = costs
-    return by_length[capacity_for(length)]
+        measured[conditions] = costs
+    return measured[conditions]
 
 
 class TreeSizer:
@@ -113,9 +114,9 @@ class TreeSizer:
         self.costs = costs  # seconds a pass, by number of nodes
         self.draft_time = float("inf")  # seconds a draft
         self.node_time = 0.0  # seconds to grow one node
-        self.promised = 1.0  # the running mean of the nodes that a tree expects to be accepted
+        self.expected = 1.0  # the running mean of the nodes that a tree expects to be accepted
         self.accepted = 1.0  # and of those that are
-        self.last_promise = 0.0
+        self.last_expected = 0.0
         self.hits = 1.0  # the running mean of the tokens that a draft foresees
         self.rest = 0  # the drafter's latest rest, in rounds
         self.resting = 0  # and what is left of it
@@ -126,35 +127,35 @@ class TreeSizer:
         if draft_time is not None:  # follows a fall at once and a rise slowly, since the first rounds are slow
             self.draft_time = min(draft_time, 1.1 * self.draft_time)
             overhead = self.draft_time
-        trust = min(1.0, (self.accepted + 0.01) / (self.promised + 0.01))  # a drafter can be sure and wrong
+        calibration = min(1.0, (self.accepted + 0.01) / (self.expected + 0.01))  # a drafter can be sure and wrong
 
-        def tokens_a_second(promise: float, size: int) -> float:
-            return (1 + trust * promise) / (overhead + size * self.node_time + self.costs[size])
+        def tokens_a_second(expected: float, size: int) -> float:
+            return (1 + calibration * expected) / (overhead + size * self.node_time + self.costs[size])
 
         grown: list[Node] = []
-        promise = 0.0  # the sum of their probabilities
+        expected = 0.0  # the sum of their probabilities
         best_size = 0
-        best_promise = 0.0
+        best_expected = 0.0
         start = time.perf_counter()
         for size in self.costs:
-            best_rate = tokens_a_second(best_promise, best_size)
+            best_rate = tokens_a_second(best_expected, best_size)
             last_probability = grown[-1].probability if grown else 1.0
-            if tokens_a_second(promise + last_probability * (size - len(grown)), size) <= best_rate:
+            if tokens_a_second(expected + last_probability * (size - len(grown)), size) <= best_rate:
                 continue  # not even if all further nodes were as good as the last
             for node in islice(nodes, size - len(grown)):
                 grown.append(node)
-                promise += node.probability
-            if tokens_a_second(promise, size) > best_rate:
+                expected += node.probability
+            if tokens_a_second(expected, size) > best_rate:
                 best_size = size
-                best_promise = promise
+                best_expected = expected
         if grown:
             self.node_time += (1 - MEMORY) * ((time.perf_counter() - start) / len(grown) - self.node_time)
-        self.last_promise = best_promise
+        self.last_expected = best_expected
         return grown[:best_size]
 
     def record(self, accepted: int, hits: int | None) -> None:
         """Learn from a round. `hits` is None if the drafter did not run."""
-        self.promised += (1 - MEMORY) * (self.last_promise - self.promised)
+        self.expected += (1 - MEMORY) * (self.last_expected - self.expected)
         self.accepted += (1 - MEMORY) * (accepted - self.accepted)
         if hits is None:
             self.resting = max(0, self.resting - 1)

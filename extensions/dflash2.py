@@ -96,7 +96,7 @@ class SlotRanker:
         They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
         """
         scores = self.log_q + self.gated_successors.dot(predecessor)
-        order = scores.argsort()[: -count - 1 : -1]
+        order = scores.argsort()[::-1][:count]
         scores -= scores[order[0]]
         shift = math.log(self.mass / np.exp(scores).sum())
         return dict(zip(self.tokens[order].tolist(), (scores[order] + shift).tolist(), strict=True))

@@ -42,7 +42,7 @@ class Lookup:
             followers = self.followers.get(tail[-order:])
             if not followers:  # and so no longer match has any
                 break
-            share = weights[index] / (len(followers) + 1)
+            share = weights[index] / (len(followers) + 1)  # the 1 stands for a follower not yet seen
             for token in followers:
                 boosts[token] = boosts[token] + share if token in boosts else share
         return boosts

@@ -43,7 +43,7 @@ class GumbelNoise:
         return (logits + weight * noise) / divisor
 
     def log_odds(self, depth: int, token: int) -> float:
-        """What the noise adds to one token's. A GPU is not asked, as that would wait for it."""
+        """What the noise adds to a token's log odds. On a GPU this is 0, since reading the noise would be a wait."""
         if not self.temperature or self.target.device.type != "cpu":
             return 0.0
         return WEIGHT * self.temperature * (float(self.at(depth)[token]) - MEAN_NOISE) / self.divisor

@@ -128,7 +128,8 @@ class DraftRunner:
                 start = length - 1
                 tapped = tapped[-1:]
             tapped = pad_rows(tapped, CONTEXT_ROWS)
-        padding = [0] * (graphs.size(len(self.rare) + 1, RARE_ROWS) - len(self.rare))
+        rare_rows = graphs.size(max(len(self.rare), 1), RARE_ROWS)  # never none, so that the first adds no new shape
+        padding = [0] * (rare_rows - len(self.rare))
         numbers = torch.tensor([start, length, anchor, *self.rare, *padding])  # together, to be sent in one copy
 
         with self.speedups.packed:

@@ -77,7 +77,7 @@ class Batch:
         source, shared = self._longest_match(sampler.prompt[:-1])
         row = source if source in self.finished else min(set(range(len(self) + 1)) - set(self.rows))
         self.finished.pop(row, None)
-        self._settle(slice(row, row + 1))  # or the last text's terms would outlive its state
+        self._settle(slice(row, row + 1))  # or the last text's backlog would leak into this one
         self.decoder.forget(row)
         if shared and source != row:
             self._copy_row(source, row, shared)
@@ -160,7 +160,7 @@ class Batch:
         return logits[: len(texts)]
 
     def _changed_by_a_step(self) -> list[Tensor]:
-        """But for keys and values, which are the same however often a step runs."""
+        """All that a step changes, except the KV cache, whose writes are idempotent."""
         recent = [layer.recent for layer in self.decoder.recurrent]
         return recent + [tensor for backlog in self.backlogs for tensor in (backlog.fade, backlog.updates)]
 
@@ -175,7 +175,9 @@ class Batch:
         if self.decoder.recurrent or not texts:
             return -1, 0
         shared = {row: shared_length(prompt, text.tokens[:-1]) for row, text in texts.items()}
-        if max(shared.values()) >= WORTH_SHARING + max(min(shared[row], texts[row].cached) for row in texts):
+        best_now = max(min(shared[row], texts[row].cached) for row in texts)
+        best_after_prefill = max(shared.values())
+        if best_after_prefill - best_now >= WORTH_SHARING:
             self.prefill()
         usable = {row: min(shared[row], texts[row].cached) for row in texts}
         return max(usable.items(), key=lambda match: match[1])

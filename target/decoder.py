@@ -187,9 +187,13 @@ class Decoder(nn.Module):
         return states
 
     def forget(self, row: int) -> None:
-        """Before a new text. A KV cache needs nothing, as it is never read past the text's end."""
+        """Before a new text. A KV cache needs nothing, as the mask hides what lies past the text's end."""
         for state in self.states():
             state[row].zero_()
+
+    def zero_from(self, position: int) -> None:
+        for cache in self.attention:
+            cache.entries[:, :, position:].zero_()
 
     def copy_row(self, source: int, destination: int, length: int) -> None:
         for cache in self.attention:

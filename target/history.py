@@ -1,7 +1,7 @@
 """The text that the caches hold, so that a prompt which begins with it does not pay for it again.
 
 Attention can go back to any token. A recurrent layer cannot, so its state is copied at a few places. Most lie shortly
-before a prompt's end: there a template rewrites the last turn, and there a new question parts from the last one.
+before a prompt's end, where a template rewrites the last turn and where a new question differs from the last one.
 """
 
 from collections.abc import Iterator

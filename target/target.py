@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from common.devices import has_values, pick_device, pick_dtype
 from common.graphs import Graphs
 from common.messages import Refusal, refusing_errors
-from target.attention import TreePass, without_cudnn
+from target.attention import without_cudnn
 from target.check import Reference, check_target, own_logits
 from target.decoder import Decoder, Taps, capacity_for
 from target.fast import Packs
@@ -93,8 +93,8 @@ class Target(TargetInfo):
         tell_limits(self.name, model)
         self.softcap = softcap_of(model)
         self._scale = logit_scale_of(model)
-        for made_from_the_model in ("identity", "decoder", "graphs", "_history", "_taps"):
-            vars(self).pop(made_from_the_model, None)
+        for name in ("identity", "decoder", "graphs", "_history", "_taps"):  # cached properties, to be made anew
+            vars(self).pop(name, None)
         advice = f"cannot use {self.name} as a target: its layers do not run a tree. Use another family"
         with refusing_errors(advice), without_cudnn(model.device):
             is_real = has_values(next(model.parameters()))
@@ -108,9 +108,9 @@ class Target(TargetInfo):
             self._packs = Packs(self.dtype)
             if logits is not None:
                 check_target(self, Decoder(self._reference), logits, self._reference)
-            self._marks: tuple = self._read_marks()
+            self._checksums: tuple = self._model_checksums()
 
-    def _read_marks(self) -> tuple:
+    def _model_checksums(self) -> tuple:
         """Numbers that change with the model. A graph also needs each weight to stay where it is."""
         tensors = [*self._model.parameters(), *self._model.buffers()]
         addresses = [tensor.data_ptr() for tensor in tensors if tensor.is_cuda and is_ordinary(tensor)]
@@ -119,9 +119,9 @@ class Target(TargetInfo):
 
     def _follow_changes(self) -> bool:
         """Renew whatever was made from the model, the caches included, if it has changed. Returns whether it had."""
-        if self._read_marks() == self._marks:
+        if self._model_checksums() == self._checksums:
             return False
-        self._marks = ()  # until the check has passed
+        self._checksums = ()  # until the check has passed
         self._adopt()
         return True
 
@@ -207,6 +207,8 @@ class Target(TargetInfo):
         tapped = []
         for hidden in self._history.prefill(list(map(int, prompt_ids)), reuse):
             tapped.append(self._taps.take(hidden[None])[0])
+        if self.graphs.fixed_shapes:  # a pass then reads past the text's end, and a mask cannot hide an old NaN
+            self.decoder.zero_from(len(prompt_ids))
         return self.cap(self.decoder.head(hidden[-1:])), torch.cat(tapped)
 
     @torch.inference_mode()
@@ -231,8 +233,8 @@ class Target(TargetInfo):
         else:
             span, start = length + size, length
         function = partial(self._tree_pass, span, start)
-        inputs = torch.from_numpy(nodes), torch.from_numpy(visible)
-        logits, tapped, tree = self._run("tree pass", function, inputs, (span, self._taps.layer_ids), size)
+        inputs = [torch.from_numpy(nodes), torch.from_numpy(visible)]
+        logits, tapped, tree = self._run("tree pass", function, inputs, key=(span, self._taps.layer_ids), size=size)
         self._last_pass = nodes[0], tapped, tree
         return logits[:count], tapped[:count]
 
@@ -245,9 +247,12 @@ class Target(TargetInfo):
         if tree.start is not None and len(path) == len(tokens):  # a chain that was accepted whole
             self.decoder.commit_chains([len(path)])
         else:
-            repeats = [path[-1]] * (len(tokens) - len(path)) if tree.start is None else []  # land past the end, unread
-            inputs = (torch.tensor([*path, *repeats]),)
-            [tapped] = self._run("commit", partial(self._commit_path, tapped), inputs, tree, len(tokens), tree)
+            padded = list(path)
+            if tree.start is None:  # to the pass's fixed size; the extra KV entries land past the text's end
+                padded += [path[-1]] * (len(tokens) - len(path))
+            function = partial(self._commit_path, tapped)
+            # Each recorded pass has a commit graph of its own, which reads that pass's memory.
+            [tapped] = self._run("commit", function, [torch.tensor(padded)], key=tree, size=len(tokens), watch=[tree])
             tapped = tapped[: len(path)].clone()
         self._history.extend(tokens[list(path)].tolist())
         return tapped
@@ -266,7 +271,7 @@ class Target(TargetInfo):
         self.decoder.commit(path)
         return (tapped[path],)
 
-    def _run(self, name: str, function: Callable, inputs: tuple, key: Any, size: int, *watched: TreePass) -> tuple:
+    def _run(self, name: str, function: Callable, inputs: list, key: Any, size: int, watch: Sequence = ()) -> tuple:
         """A pass or a commit of `size` nodes, as a graph where there are graphs."""
         decoder = self.decoder
         length = len(self._history.tokens)
@@ -282,7 +287,7 @@ class Target(TargetInfo):
             key=key,
             depends_on=[cache.entries.data_ptr() for cache in decoder.attention] if self.graphs.on else (),
             writes=written,
-            watch=lambda: [*decoder.body.modules(), *watched],
+            watch=lambda: [*decoder.body.modules(), *watch],
         )
 
     def new_graphs(self, compile: bool = False, pooled: bool = False) -> Graphs:

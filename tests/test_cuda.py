@@ -38,6 +38,21 @@ def test_a_layer_that_waits_for_the_gpu_is_run_eagerly(tmp_path, capsys):
     assert "a layer waits for the GPU" in capsys.readouterr().err
 
 
+def test_the_gpu_still_samples_and_trains_after_a_recording_breaks_off(tmp_path, capsys):
+    target, drafter, answer = trained(tmp_path, "qwen3", "float32")
+
+    def forward(x):
+        if torch.cuda.is_current_stream_capturing():  # so the warm-up cannot see it
+            x.sum().item()
+        return torch.nn.functional.silu(x)
+
+    target.body.layers[0].mlp.act_fn.forward = forward
+    assert text(generate(target, drafter, PROMPT, 40, tree_budget=16)) == answer
+    assert "recording failed" in capsys.readouterr().err
+    assert len(text(generate(target, drafter, PROMPT, 8, temperature=1.0))) == 8
+    assert overfit(drafter, PROMPT, answer, steps=2).fc.weight.isfinite().all()
+
+
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_in_bf16_every_token_is_the_best_or_nearly_tied_with_it(family, tmp_path):
     target, drafter, _ = trained(tmp_path, family, "bfloat16")

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from common.graphs import Graphs
 from ddtree import Node
 from evaluation.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
 from extensions.budget import TreeSizer, count_hits, pass_costs
@@ -76,7 +77,12 @@ def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than
 
     monkeypatch.setattr("extensions.budget.time", SimpleNamespace(perf_counter=lambda: sum(passes)))
     config = SimpleNamespace(vocab_size=9)
-    costs = pass_costs(SimpleNamespace(verify=verify, config=config, decoder=torch.nn.Module(), padded_size=int), 5)
+    costs = pass_costs(
+        SimpleNamespace(
+            verify=verify, config=config, decoder=torch.nn.Module(), graphs=Graphs(torch.device("cpu")), padded_size=int
+        ),
+        5,
+    )
     assert list(costs) == list(true) and (costs[0], costs[16]) == (1.0, 3.0)
     assert list(costs.values()) == sorted(costs.values()) and sum(costs[size] != true[size] for size in true) <= 1
     assert len(passes) <= len(true) + 6

@@ -145,6 +145,14 @@ def test_edits_and_other_drafters_are_followed_and_old_graphs_freed(qwen):
         assert old and not any(each() for each in old)
 
 
+def test_a_nan_that_an_earlier_text_left_in_the_cache_is_not_read(qwen):
+    with on_gpu(qwen[0]) as (_, target, drafter):
+        target.prefill(random_ids(200))
+        with torch.inference_mode():
+            target.decoder.attention[0].entries[:, :, 150] = torch.nan
+        assert decoded(target, drafter, length=6) == qwen[1][:6]
+
+
 def test_one_setting_turns_graphs_off_in_silence(qwen, capsys):
     with on_gpu(qwen[0], graphs=False) as (gpu, target, drafter):
         assert decoded(target, drafter) == qwen[1]

@@ -263,8 +263,8 @@ def test_no_memory_setting_changes_the_gradient_and_the_layers_run_once(half_tra
     for chunk_anchors, recompute in [(99, False), (1, True), (4, False), (11, True)]:
         recipe = Recipe(20, 7.0, dpace, 0.2, 0.5, noise=0.1, chunk_anchors=chunk_anchors, recompute=recompute)
         runs.clear()
-        dice = torch.Generator().manual_seed(0)
-        loss, metrics = drafter(tapped, last, ids, torch.ones_like(ids), [12, 18], recipe=recipe, generator=dice)
+        rng = torch.Generator().manual_seed(0)
+        loss, metrics = drafter(tapped, last, ids, torch.ones_like(ids), [12, 18], recipe=recipe, generator=rng)
         assert len(runs) == 1 and metrics["cap"] > 0
         gradients.append(gradient(loss, drafter))
         torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-5, rtol=1e-4)

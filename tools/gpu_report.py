@@ -61,7 +61,7 @@ def time_decoders(drafter: Drafter, prompt: list[int]) -> list[dict]:
         drafter.target.stop_ids = []
         for name, (method, budget) in work.items():
             lines[name][mode] = time_round(drafter, prompt, method, budget, ROUNDS)
-            if options["graphs"] and not drafter.target.graphs.on:
+            if drafter.target.graphs.told:  # a reason why the target or the drafter has no graphs
                 lines[name][mode] = f"{lines[name][mode]:.2f}, fell back to eager"
         drafter.target = base
         release_memory()
