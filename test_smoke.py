@@ -35,4 +35,5 @@ def test_the_whole_story(tmp_path, monkeypatch, capsys):
     run("sample.py", prompt=conversation["messages"][0]["content"], max_new_tokens=24, device="cpu")
     assert capsys.readouterr().out.startswith(target.tokenizer.decode(answer[:-1]).rstrip("\ufffd"))
     run("bench.py", prompts=2, max_new_tokens=12, tree_budget=8, device="cpu")
-    assert {row["same text"] for row in json.loads((tmp_path / "out/bench.json").read_text())["speed"]} == {"2/2"}
+    speeds = json.loads((tmp_path / "out/bench.json").read_text())["speed"]
+    assert all(row["same text"] == row["n"] for row in speeds) and max(row["n"] for row in speeds) == 2

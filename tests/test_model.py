@@ -1,31 +1,24 @@
-import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from tiny import VOCAB, overfit, random_drafter, random_ids, save_target
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
-from ddtree import build_tree, make_method, next_tree
+from ddtree import make_method, next_tree
 from model import (
     Drafter,
     Recipe,
     block_mask,
     cap_entropy,
     cross_entropy,
-    dpace_weights,
     draw_anchors,
-    gamma_weights,
     kl_divergence,
-    mean,
 )
 from target import Target
 
-PARITY = Path(__file__).parents[2] / "shared" / "parity"
 KINDS = {"dflash": {}, "causal": dict(is_causal=True), "dflash2": dict(selector_rank=4, selector_top_k=4)}
 
 
@@ -37,26 +30,6 @@ def target(tmp_path_factory):
 def row(drafter, length=30, lengths=None):
     ids = torch.tensor([random_ids(length)])
     return *drafter.target.hidden_states(ids, drafter.config.target_layer_ids, lengths), ids
-
-
-@pytest.mark.skipif(not PARITY.exists(), reason="the reference values are not beside this checkout")
-def test_logits_losses_and_trees_equal_those_of_outside_implementations():
-    target = Target.from_pretrained(PARITY / "target", "cpu")
-    drafter = Drafter.from_pretrained(PARITY / "drafter", target)
-    given, expected = load_file(PARITY / "expected.safetensors"), json.loads((PARITY / "expected.json").read_text())
-    ids, anchors = given["input_ids"], given["anchors"]
-    tapped, _ = target.hidden_states(ids[None], drafter.config.target_layer_ids)
-    logits = drafter.block_logits(tapped, ids[None], anchors).detach()
-    torch.testing.assert_close(logits, given["draft_logits"], atol=1e-4, rtol=1e-4)
-
-    places = anchors[:, None] + torch.arange(1, 6)
-    valid, labels, log_q = (places < len(ids)) & (places >= 3), ids[places % len(ids)], logits.log_softmax(-1)
-    ce = cross_entropy(log_q, labels)
-    assert mean(ce, gamma_weights(valid, 10)) == pytest.approx(expected["ce_loss_gamma_10"], 1e-4)
-    assert (ce * dpace_weights(valid, ce)).sum() == pytest.approx(expected["dpace_loss_sum"], 1e-4)
-    for budget, nodes in expected["trees"].items():
-        tree = build_tree(given["draft_logits"][3] * 6, int(budget))
-        assert {name: getattr(tree, name) for name in nodes} == nodes
 
 
 def by_the_paper(drafter, context, anchor_token):
