@@ -75,9 +75,8 @@ def best_first(children: Children, max_depth: float = math.inf) -> Iterator[Node
     the next sibling of an earlier one, so the heap needs to hold only those.
     """
     heap: list[tuple[float, int, int]] = []  # -log probability, parent, token
-    grown: list[Any] = [
-        ((), 0.0, iter(children(())))
-    ]  # for each node: its path, its log probability, its next children
+    # For each node: its path, its log probability, and those of its children that have not been offered yet.
+    grown: list[Any] = [((), 0.0, iter(children(())))]
 
     def offer_next_child(parent: int) -> None:
         _, score, remaining = grown[parent]

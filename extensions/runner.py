@@ -104,8 +104,8 @@ class DraftRunner:
         perturbation = noise.for_block(self.block_size - 1) if noise else ()
         [together] = self._run(anchor, best, *perturbation, key=count)
         table = together.cpu().numpy()  # the one wait for the device
-        rank = self.drafter.config.selector_rank
-        count = (table.shape[1] - rank) // 2
+        rank = self.drafter.config.selector_rank if selector else 0
+        count = (table.shape[1] - rank) // 2  # fewer than were asked for, if the shortlist is shorter
         ids, log_q, gates = np.split(table, [count, 2 * count], axis=1)
         return Candidates(ids.astype(np.int64), log_q, gates)
 
