@@ -14,7 +14,6 @@ import io
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
 from itertools import cycle, tee
 from pathlib import Path
 from typing import Any
@@ -74,15 +73,15 @@ def main(settings: Settings) -> None:
         folders = [settings.drafter or default_drafter(out_dir)]
     target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
     drafter = drafters[0] if needs_drafter(method) else None
-    speed: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
-    sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
-    decode = partial(generate, target, drafter, **speed, **sampling)
-    list(decode(target.tokenizer.encode(EXAMPLE)[:8], max_new_tokens=3))  # a warm-up, so that set-up is not timed
+    options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
+    options |= dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    warm_up = target.tokenizer.encode(EXAMPLE)[:8]
+    list(generate(target, drafter, warm_up, 3, **options))  # so that set-up is not timed
 
     for turn in user_turns(first_prompt):
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
-        answer = show(target, decode(ids, max_new_tokens, stop_strings=stop_strings))
+        answer = show(target, generate(target, drafter, ids, max_new_tokens, stop_strings=stop_strings, **options))
         messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
 
 
