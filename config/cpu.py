@@ -1,4 +1,4 @@
-# A laptop, in seven to ten minutes:  python train.py config/cpu.py
+# A laptop, in five to ten minutes:  python train.py config/cpu.py
 # The choices are those that win in tools/speedrun.py. For a better drafter, raise conversations and max_minutes.
 
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
