@@ -16,6 +16,7 @@ from common.messages import Refusal
 from data.folder import Folder
 from data.invent import invent, is_capable, normalised
 from data.jobs import Local
+from data.openers import CATEGORIES, fill
 from data.pack import Corpus, tokenize
 from data.read import read_conversations
 from data.write import needs_answers, write_conversations
@@ -111,6 +112,18 @@ def test_a_base_model_writes_text(target, tmp_path):
     target.tokenizer.chat_template = None
     keys = ["category", "cut_short", "id", "kept_tokens", "text"]
     assert [sorted(row) for row in write(target, tmp_path / "written", count=2)] == [keys] * 2
+
+
+def test_topics_come_from_the_vocabulary_too_and_every_blank_is_filled():
+    class Tokenizer:
+        def get_vocab(self):
+            return {"Ġlighthouse": 0, "▁Portugal": 1, "Ġthe": 2, "ational": 3}
+
+    tokenizer, rng = Tokenizer(), random.Random(0)
+    topics = {fill("{topic}", tokenizer, rng) for _ in range(200)}
+    assert {"lighthouse", "Portugal"} < topics and not {"the", "ational"} & topics and len(topics) > 40
+    for category in CATEGORIES.values():
+        assert not any("{" in fill(opener, tokenizer, rng) for opener in category.openers)
 
 
 def test_a_prompt_ends_cleanly_and_is_not_repeated(target):
