@@ -29,6 +29,7 @@ from common.devices import send
 from common.messages import Refusal
 from extensions.dflash2 import BlockConv, Selector
 from extensions.shortlist import training_head
+from extensions.ubtree import EmbeddingSelector
 from target import Target
 from target.attention import sdpa
 from target.decoder import capacity_for
@@ -156,6 +157,7 @@ class Recipe:
     gamma: float = 7.0
     dpace: bool = False
     kl_weight: float = 0.0
+    teacher_temperature: float = 1.0
     cap_weight: float = 0.0
     cap_temperature: float = 0.5
     noise: float = 0.0
@@ -310,7 +312,9 @@ class Drafter(nn.Module):
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.layers: Any = nn.ModuleList(Layer(config, layer_type) for layer_type in config.layer_types)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.candidate_selector = Selector(config) if config.selector_rank else None  # extension: DFlash 2
+        self.candidate_selector: Selector | None = None
+        if config.selector_rank:  # extension: DFlash 2, and UBTree's way to train its selector
+            self.candidate_selector = EmbeddingSelector(config, target) if config.codebook_mlp else Selector(config)
         frequencies, self.rope_gain = config.rope(target.device)
         self.frequencies = torch.cat([-frequencies, frequencies])  # not a buffer, which would be cast to bf16
         self.cache = Cache()
@@ -383,7 +387,8 @@ class Drafter(nn.Module):
 
         # Hold each slot against its teacher, a slice at a time: the logits of all slots would be 12 GB at 27B.
         head = training_head(self.target, self.config.shortlist, blocks.tokens, generator)  # extension: shortlist
-        score = partial(self.slot_losses, verifier_last_hidden[0], blocks.tokens, head, recipe)
+        selector_loss = self.candidate_selector and self.candidate_selector.loss_for(head)  # extension: DFlash 2
+        score = partial(self.slot_losses, verifier_last_hidden[0], blocks.tokens, head, selector_loss, recipe)
         slices = zip(hidden.split(recipe.chunk_anchors), blocks.teachers.split(recipe.chunk_anchors), strict=True)
         scored = [recipe.call(score, *each) for each in slices]
         slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
@@ -401,25 +406,33 @@ class Drafter(nn.Module):
         return parts["loss"], {name: value.detach() for name, value in metrics.items()}
 
     def slot_losses(
-        self, last_hidden: Tensor, tokens: Tensor, head: Any, recipe: Recipe, hidden: Tensor, teachers: Tensor
+        self,
+        last_hidden: Tensor,
+        tokens: Tensor,
+        head: Any,
+        selector_loss: Any,
+        recipe: Recipe,
+        hidden: Tensor,
+        teachers: Tensor,
     ) -> dict[str, Tensor]:
         """The loss and its parts for each slot of some blocks. The label is the teacher's best token."""
         places, rows = (send(index, hidden.device) for index in teachers.unique(return_inverse=True))
         teacher = self.target.cap(head(last_hidden[places]))  # [n, V], once for all the slots that share a place
-        labels = teacher.argmax(-1)[rows]
+        teacher /= recipe.teacher_temperature
+        labels = teacher.max(-1).indices[rows]  # on a CPU, several times as fast as argmax
         logits = self.logits(hidden, head)
         log_q = logits.log_softmax(-1)
 
-        parts = {"right": logits.argmax(-1) == labels, "ce": cross_entropy(log_q, labels)}
+        parts = {"right": logits.max(-1).indices == labels, "ce": cross_entropy(log_q, labels)}
         loss = (1 - recipe.kl_weight) * parts["ce"]
         if recipe.kl_weight:
             parts["kl"] = kl_divergence(log_q, teacher, rows)
             loss = loss + recipe.kl_weight * parts["kl"]
         if recipe.cap_weight:
             parts["cap"] = cap_entropy(log_q, recipe.cap_temperature)
-        if self.candidate_selector is not None:  # extension: DFlash 2
+        if selector_loss:  # extension: DFlash 2
             soft = teacher[rows] if recipe.soft_selector else None
-            parts["selector"] = self.candidate_selector.loss(hidden, log_q, tokens[teachers], labels, head, soft)
+            parts["selector"] = selector_loss(hidden, log_q, tokens[teachers], labels, soft)
             loss = loss + parts["selector"]
         return {"loss": loss} | parts
 
@@ -518,7 +531,10 @@ class Drafter(nn.Module):
         return drafter.to(target.device, dtype or target.dtype).eval()
 
     def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None) -> None:
-        write_drafter(folder, self.config, self.state_dict(), self.target.config.model_type, dtype)
+        weights = self.state_dict()
+        if isinstance(self.candidate_selector, EmbeddingSelector):  # extension: UBTree
+            weights = self.candidate_selector.fold(weights)
+        write_drafter(folder, self.config.as_saved(), weights, self.target.config.model_type, dtype)
 
 
 def load_models(

@@ -69,12 +69,14 @@ mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = FIT  # the width of the MLP; None is the target's
 selector_rank = FIT  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
 selector_top_k = FIT  # tokens a slot that the selector ranks
+codebook_mlp = FIT  # above 0, the selector also learns from the target's embedding, through MLPs this wide (UBTree)
 shortlist: int | None = FIT  # train and draft on this many first token ids, and those in the text; 0 or None for all
 # the loss
 max_anchors = FIT  # blocks a row
 gamma = FIT  # slot k weighs exp(-(k - 1) / gamma)
 dpace = FIT  # True weighs slots by D-PACE instead
 kl_weight = FIT  # the share of KL(teacher || drafter); the rest is cross-entropy with the teacher's argmax
+teacher_temperature = FIT  # of its probabilities; below 1 they are nearer to what greedy decoding picks
 soft_selector = FIT  # True has DFlash 2's selector learn the teacher's probabilities, and not its argmax alone
 cap_weight = FIT  # of CAP, the entropy of the slots that are already right
 cap_temperature = 0.5  # of the softmax in CAP

@@ -53,6 +53,7 @@ class DrafterConfig:
     conv_group_size: int = 16
     # ours, which other readers ignore
     shortlist: int = 0  # draft from this many first token ids and the tokens of the text; 0 for all
+    codebook_mlp: int = 0  # the width of the MLPs that add to the selector's tables in training; 0 once it is saved
     target: str | None = None  # the model that it was trained for: where it was, and what it is
     target_identity: str | None = None
 
@@ -136,6 +137,10 @@ class DrafterConfig:
             )
         return replace(self, input_embedding_scale=1.0)
 
+    def as_saved(self) -> "DrafterConfig":
+        """With the codebooks' MLPs folded into their tables."""
+        return replace(self, codebook_mlp=0)
+
     def as_served(self) -> "DrafterConfig":
         """As vLLM and SGLang read config.json: with no shortlist, and with a selector of a size that they take."""
         if not self.selector_rank:
@@ -189,6 +194,7 @@ class DrafterConfig:
         nested = take("target_layer_ids", "mask_token_id") | {"block_size": self.block_size}
         nested |= {key: value for key, value in take(*SCALE_KEYS).items() if value not in (None, 1.0, UNSTATED)}
         ours = {"format": FORMAT} | _without_none(take("target", "target_identity", "shortlist"))
+        ours |= {key: value for key, value in take("codebook_mlp").items() if value}
         dflash2 = take(*DFLASH2_KEYS)
         if self.selector_rank:
             nested |= dflash2 | {"selector_top_k": served_top_k(self.selector_top_k, self.hidden_size)}

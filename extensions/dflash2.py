@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,29 +57,49 @@ class Selector(nn.Module):
         self.successor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
         self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False)
 
-    def loss(
-        self, hidden: Tensor, log_q: Tensor, previous: Tensor, labels: Tensor, head: Callable, teacher: Tensor | None
-    ) -> Tensor:
-        """Each slot's cross-entropy among its candidates, given the true previous token. `head` made log_q.
+    def predecessors(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.predecessor_codebook)
 
-        With the teacher's logits, each candidate is learnt by its share of them, and not the label alone.
-        """
-        columns = log_q.detach().topk(self.top_k).indices
-        found = (columns == labels[..., None]).any(-1)
-        columns[..., -1] = torch.where(found, columns[..., -1], labels)  # a missing label replaces the worst
-        tokens = head.tokens[columns] if isinstance(head, PartialHead) else columns
-        successors = F.embedding(tokens, self.successor_codebook)
-        query = F.embedding(send(previous, hidden.device), self.predecessor_codebook) * self.hidden_projection(hidden)
-        scores = log_q.gather(-1, columns).float() + (successors @ query[..., None])[..., 0]
-        if teacher is None:
-            wanted = columns == labels[..., None]
-        else:
-            wanted = teacher.gather(-1, columns).float().softmax(-1)
+    def successors(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.successor_codebook)
+
+    def loss_for(self, head: Callable) -> Callable[..., Tensor]:
+        """`loss`, for the logits of this head. A shortlist's successors are looked up once, for all slices of a row."""
+        if isinstance(head, PartialHead):
+            return partial(self.loss, partial(F.embedding, weight=self.successors(head.tokens)))
+        return partial(self.loss, self.successors)
+
+    def loss(
+        self,
+        successors_of: Callable[[Tensor], Tensor],  # of columns of log_q
+        hidden: Tensor,
+        log_q: Tensor,
+        previous: Tensor,
+        labels: Tensor,
+        teacher: Tensor | None,
+    ) -> Tensor:
+        """Each slot's cross-entropy among its candidates, given the true previous token."""
+        columns, wanted = self.candidates(log_q.detach(), labels, teacher)
+        query = self.predecessors(send(previous, hidden.device)) * self.hidden_projection(hidden)
+        scores = log_q.gather(-1, columns).float() + (successors_of(columns) @ query[..., None])[..., 0]
         return -(scores.log_softmax(-1) * wanted).sum(-1)
 
-    def codebooks(self) -> tuple[np.ndarray, np.ndarray]:
-        """On the host, where the tree is grown."""
-        return self.predecessor_codebook.float().numpy(force=True), self.successor_codebook.float().numpy(force=True)
+    def candidates(self, log_q: Tensor, labels: Tensor, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each slot's best columns, and how far each is wanted: the label alone, or by the teacher's logits."""
+        columns = log_q.topk(self.top_k).indices
+        found = (columns == labels[..., None]).any(-1)
+        columns[..., -1] = torch.where(found, columns[..., -1], labels)  # a missing label replaces the worst
+        if teacher is None:
+            return columns, columns == labels[..., None]
+        return columns, teacher.gather(-1, columns).float().softmax(-1)
+
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The predecessors and the successors of the whole vocabulary."""
+        return self.predecessor_codebook, self.successor_codebook
+
+    def codebooks(self) -> list[np.ndarray]:
+        """The tables on the host, where the tree is grown."""
+        return [table.float().numpy(force=True) for table in self.tables()]
 
 
 class SlotRanker:

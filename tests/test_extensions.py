@@ -141,7 +141,9 @@ def test_a_soft_selector_learns_the_teachers_share_of_each_candidate():
     query = selector.predecessor_codebook[previous] * selector.hidden_projection(hidden)
     scores = log_q + query @ selector.successor_codebook.T
     expected = torch.nn.functional.cross_entropy(scores.mT, teacher.softmax(-1).mT, reduction="none")
-    torch.testing.assert_close(selector.loss(hidden, log_q, previous, teacher.argmax(-1), None, teacher), expected)
+    torch.testing.assert_close(
+        selector.loss(selector.successors, hidden, log_q, previous, teacher.argmax(-1), teacher), expected
+    )
 
 
 def test_scores():

@@ -20,6 +20,7 @@ from model import (
 from target import Target
 
 KINDS = {"dflash": {}, "causal": dict(is_causal=True), "dflash2": dict(selector_rank=4, selector_top_k=4)}
+UBTREE = KINDS["dflash2"] | dict(codebook_mlp=6)
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,49 @@ def test_zlab_loads_ours_and_we_load_theirs(target, kind, tmp_path):
             parameter.add_(0.1 * torch.randn_like(parameter))
     theirs.save_pretrained(tmp_path / "theirs")
     assert_agrees(Drafter.from_pretrained(tmp_path / "theirs", target), theirs)
+
+
+def test_the_codebooks_mlps_are_saved_as_plain_tables(target, tmp_path):
+    ours = random_drafter(target, **UBTREE)
+    ours.save_pretrained(tmp_path)
+    theirs, report = zlab_class("dflash2").from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert_agrees(ours, theirs)
+    trained, loaded = ours.candidate_selector, Drafter.from_pretrained(tmp_path, target).candidate_selector
+    tokens = torch.arange(VOCAB)
+    torch.testing.assert_close(loaded.predecessor_codebook, trained.predecessors(tokens))
+    torch.testing.assert_close(loaded.successor_codebook, trained.successors(tokens))
+    assert not torch.allclose(loaded.successor_codebook, trained.successor_codebook)
+    assert "codebook_mlp" not in (tmp_path / "config.json").read_text()
+
+
+def test_new_mlps_leave_a_selectors_tables_as_they_were(target):
+    selector = Drafter(DrafterConfig.for_target(target, **UBTREE), target).candidate_selector
+    torch.testing.assert_close(selector.tables(), (selector.predecessor_codebook, selector.successor_codebook))
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_selector_with_mlps_and_a_sharpened_teacher_by_brute_force(target, soft):
+    drafter, anchor = random_drafter(target, **UBTREE | dict(selector_top_k=VOCAB // 2)), 9
+    selector = drafter.candidate_selector
+    tapped, last, ids = row(drafter)
+    seen = []
+    drafter.norm.register_forward_hook(lambda module, inputs, hidden: seen.append(hidden[0]))
+    recipe = Recipe(gamma=math.inf, kl_weight=1.0, teacher_temperature=0.5, soft_selector=soft)
+    _, metrics = drafter(tapped, last, ids, torch.ones_like(ids), anchors=[anchor], recipe=recipe)
+
+    predecessors, successors = selector.tables()
+    kl, ranking = [], []
+    for place, hidden in enumerate(seen[0], start=anchor):
+        p = (2 * target.model(ids).logits[0, place]).softmax(-1)
+        logits = target.head(hidden)
+        kl.append(F.kl_div(logits.log_softmax(-1), p, reduction="sum"))
+        best = logits.argsort(descending=True)[: VOCAB // 2]
+        scores = logits + successors @ (predecessors[ids[0, place]] * selector.hidden_projection(hidden))
+        wanted = p if soft else (p == p.max()).float()
+        ranking.append(-wanted[best] @ scores[best].log_softmax(-1))
+    torch.testing.assert_close(metrics["kl"], torch.stack(kl).mean(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(metrics["selector"], torch.stack(ranking).mean(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5"])  # scales and soft-capping; partial RoPE

@@ -138,7 +138,7 @@ def test_a_fine_tune_that_did_harm_says_so_to_the_end(base, whole, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    "number, change", [(signal.SIGHUP, {}), (signal.SIGINT, dict(optimizer="muon", dtype="bfloat16"))]
+    "number, change", [(signal.SIGHUP, {}), (signal.SIGINT, dict(optimizer="muon", dtype="bfloat16", codebook_mlp=4))]
 )
 def test_stopped_and_resumed_equals_uninterrupted(base, whole, number, change, tmp_path, monkeypatch):
     if change:

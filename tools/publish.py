@@ -36,7 +36,7 @@ LICENSE_ID = re.compile(r"\w[\w.-]*", re.ASCII)
 RECIPE = (  # none of these can hold a path or a text
     "max_anchors", "gamma", "dpace", "kl_weight", "cap_weight", "noise_kind", "noise_start", "noise_end", "row_length",
     "rows_per_step", "soft_selector", "optimizer", "muon_steps", "learning_rate", "codebook_boost", "warmup",
-    "weight_decay", "regenerate", "thinking",
+    "weight_decay", "regenerate", "thinking", "teacher_temperature", "codebook_mlp",
 )  # fmt: skip
 WILDCHAT_TERMS = (
     "WildChat is by the Allen Institute for AI (Zhao et al., 2024), and is made available under the "

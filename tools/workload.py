@@ -83,6 +83,7 @@ def zlab_drafter(drafter: Drafter) -> Any:
     with drafter.target.device:
         theirs = kind(AutoConfig.for_model(**drafter.config.to_json()))
     ours = {name.replace("codebook", "codebook.weight"): value for name, value in drafter.named_parameters()}
+    ours = {name: ours[name] for name in theirs.state_dict()}  # it has no MLPs on its codebooks
     theirs.load_state_dict(ours, assign=True)
     return theirs
 

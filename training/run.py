@@ -254,8 +254,8 @@ class Run:
             progress.engine_tau = None
 
         self.ranks.wait()  # all have read it
-        if exported.config != self.drafter.config and self.ranks.rank == 0:  # its target has moved
-            exported.config = self.drafter.config
+        if exported.config != self.drafter.config.as_saved() and self.ranks.rank == 0:  # its target has moved
+            exported.config = self.drafter.config.as_saved()
             exported.save_pretrained(self.out, torch.bfloat16)
 
     def interrupt(self) -> None:

@@ -20,18 +20,19 @@ POSITIVE = (
     "conversations", "max_new_tokens", "write_batch_size", "server_requests", "layers", "intermediate_size",
     "selector_top_k", "max_anchors", "gamma", "cap_temperature", "row_length", "rows_per_step", "chunk_anchors",
     "learning_rate", "grad_clip", "epochs", "max_minutes", "eval_interval", "eval_prompts", "eval_tokens",
-    "pack_length", "muon_steps", "codebook_boost",
+    "pack_length", "muon_steps", "codebook_boost", "teacher_temperature",
 )  # fmt: skip
 NOT_NEGATIVE = (
     "temperature", "thinking", "block_size", "sliding_layers", "sliding_window", "selector_rank", "shortlist",
     "kl_weight", "cap_weight", "noise_start", "noise_end", "warmup", "weight_decay", "max_iters", "tree_budget",
-    "keep_gib",
+    "keep_gib", "codebook_mlp",
 )  # fmt: skip
 # Sizes have limits, so that a slip fails at once. Where none is listed, it is 2**40.
 MAXIMUM = dict(
     thinking=1, kl_weight=1, warmup=1, tree_budget=MAX_BUDGET, layers=128, block_size=1024, selector_rank=4096,
     write_batch_size=4096, server_requests=4096, rows_per_step=2**16, row_length=2**20, intermediate_size=2**20,
     epochs=10**6, max_minutes=10**6, conversations=10**8, gamma=math.inf, grad_clip=math.inf, muon_steps=128,
+    codebook_mlp=2**16,
 )  # fmt: skip
 # These make the corpus.
 DATA_SETTINGS = ("fields", "regenerate", "conversations", "max_new_tokens", "temperature", "thinking", "row_length")
