@@ -157,7 +157,6 @@ class Recipe:
     gamma: float = 7.0
     dpace: bool = False
     kl_weight: float = 0.0
-    teacher_temperature: float = 1.0
     cap_weight: float = 0.0
     cap_temperature: float = 0.5
     noise: float = 0.0
@@ -165,6 +164,7 @@ class Recipe:
     chunk_anchors: int = 64  # these two trade time for memory, and never change the gradient
     recompute: bool = True
     soft_selector: bool = False  # extension: DFlash 2
+    teacher_temperature: float = 1.0
 
     @classmethod
     def of(cls, settings: Any, noise: float) -> "Recipe":

@@ -18,7 +18,7 @@ LADDER = [  # each may import its own rung and those below
 ]
 RUNG = {name: rung for rung, names in enumerate(LADDER) for name in names.split()}
 NOT_SOURCE = {"config", "tests", "test_smoke"}
-OF_THE_MODEL = {"extensions.dflash2", "extensions.shortlist"}  # parts of a drafter, which model.py may import
+OF_THE_MODEL = {"extensions.dflash2", "extensions.shortlist", "extensions.ubtree"}  # model.py may import these parts
 
 
 def imports_of(path):
