@@ -1,29 +1,43 @@
-# The bundled drafter, pretrained/smollm2-135m:  python train.py config/smollm2.py
+# The bundled drafter, pretrained/smollm2-135m:  torchrun --nproc_per_node=2 train.py config/smollm2.py
+# It takes hours on two cores. If it stops while writing, run it again; if while training, add --init_from=resume.
 
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-conversations = 4000
-max_new_tokens = 160
-write_batch_size = 128
+conversations = 16_000
+max_new_tokens = 144
+temperature = [0.0, 0.0, 0.0, 0.7, 1.0]
+write_batch_size = 256
 
-layers = 2
-sliding_layers = 2  # the conversations are short, and a window makes every length look like them
-sliding_window = 128
-intermediate_size = 1024
-block_size = 6
-selector_rank = 48  # the most that keeps the file under 25 MB
+layers = 1  # a second would double the time of a draft
+sliding_layers = 1  # the conversations are short, and a window makes every length look like them
+sliding_window = 32
+target_layer_ids = [2, 15, 22, 28]
+intermediate_size = 1536
+block_size = 5
+selector_rank = 72  # the most that keeps the file under 25 MB
 selector_top_k = 128
-shortlist = 4096
+codebook_mlp = 256
+shortlist = 8192  # drafting from half as many tokens, or twice as many, gives a lower tau
 
 row_length = 1024
+pack_length = 896
 rows_per_step = 2
-max_anchors = 384
-chunk_anchors = 48
+max_anchors = 512
+chunk_anchors = 24
 recompute = False  # a small drafter's activations take little memory
+keep_gib = 18.0  # all of the target's states; with less, it makes the rest again in each epoch
+dpace = True
+kl_weight = 1.0
+teacher_temperature = 0.5
+soft_selector = True
 optimizer = "muon"
-learning_rate = 5e-3
+muon_steps = 3
+learning_rate = 2.5e-3
+codebook_boost = 5.0
 weight_decay = 0.05
 warmup = 0.02
-max_iters = 720
-eval_interval = 240
-eval_prompts = 24
+max_iters = 1655
+eval_interval = 1000
+eval_prompts = 16
+eval_tokens = 96
+export = "last"
