@@ -26,7 +26,6 @@ recompute = False  # a small drafter's activations take little memory
 keep_gib = 2.0
 dpace = True
 kl_weight = 1.0
-teacher_temperature = 0.5
 soft_selector = True
 optimizer = "muon"
 muon_steps = 3
