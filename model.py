@@ -209,6 +209,10 @@ def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
     return from_here_on * valid
 
 
+def argmax(logits: Tensor) -> Tensor:
+    return logits.max(-1).indices  # on a CPU, several times as fast as torch's own argmax
+
+
 def dot(first: Tensor, second: Tensor) -> Tensor:
     return torch.einsum("...v,...v->...", first, second).float()
 
@@ -387,8 +391,9 @@ class Drafter(nn.Module):
 
         # Hold each slot against its teacher, a slice at a time: the logits of all slots would be 12 GB at 27B.
         head = training_head(self.target, self.config.shortlist, blocks.tokens, generator)  # extension: shortlist
-        selector_loss = self.candidate_selector and self.candidate_selector.loss_for(head)  # extension: DFlash 2
-        score = partial(self.slot_losses, verifier_last_hidden[0], blocks.tokens, head, selector_loss, recipe)
+        selector = self.candidate_selector  # extension: DFlash 2
+        successors = selector.successors_by_column(head) if selector else None
+        score = partial(self.slot_losses, verifier_last_hidden[0], blocks.tokens, head, successors, recipe)
         slices = zip(hidden.split(recipe.chunk_anchors), blocks.teachers.split(recipe.chunk_anchors), strict=True)
         scored = [recipe.call(score, *each) for each in slices]
         slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
@@ -410,7 +415,7 @@ class Drafter(nn.Module):
         last_hidden: Tensor,
         tokens: Tensor,
         head: Any,
-        selector_loss: Any,
+        successors: Any,
         recipe: Recipe,
         hidden: Tensor,
         teachers: Tensor,
@@ -418,21 +423,22 @@ class Drafter(nn.Module):
         """The loss and its parts for each slot of some blocks. The label is the teacher's best token."""
         places, rows = (send(index, hidden.device) for index in teachers.unique(return_inverse=True))
         teacher = self.target.cap(head(last_hidden[places]))  # [n, V], once for all the slots that share a place
-        teacher /= recipe.teacher_temperature
-        labels = teacher.max(-1).indices[rows]  # on a CPU, several times as fast as argmax
+        if recipe.teacher_temperature != 1:
+            teacher /= recipe.teacher_temperature
+        labels = argmax(teacher)[rows]
         logits = self.logits(hidden, head)
         log_q = logits.log_softmax(-1)
 
-        parts = {"right": logits.max(-1).indices == labels, "ce": cross_entropy(log_q, labels)}
+        parts = {"right": argmax(logits) == labels, "ce": cross_entropy(log_q, labels)}
         loss = (1 - recipe.kl_weight) * parts["ce"]
         if recipe.kl_weight:
             parts["kl"] = kl_divergence(log_q, teacher, rows)
             loss = loss + recipe.kl_weight * parts["kl"]
         if recipe.cap_weight:
             parts["cap"] = cap_entropy(log_q, recipe.cap_temperature)
-        if selector_loss:  # extension: DFlash 2
+        if self.candidate_selector:  # extension: DFlash 2
             soft = teacher[rows] if recipe.soft_selector else None
-            parts["selector"] = selector_loss(hidden, log_q, tokens[teachers], labels, soft)
+            parts["selector"] = self.candidate_selector.loss(successors, hidden, log_q, tokens[teachers], labels, soft)
             loss = loss + parts["selector"]
         return {"loss": loss} | parts
 

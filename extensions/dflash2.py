@@ -63,11 +63,11 @@ class Selector(nn.Module):
     def successors(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.successor_codebook)
 
-    def loss_for(self, head: Callable) -> Callable[..., Tensor]:
-        """`loss`, for the logits of this head. A shortlist's successors are looked up once, for all slices of a row."""
+    def successors_by_column(self, head: Callable) -> Callable[[Tensor], Tensor]:
+        """`successors`, for columns of this head's logits. A shortlist's are made once, for all slices of a row."""
         if isinstance(head, PartialHead):
-            return partial(self.loss, partial(F.embedding, weight=self.successors(head.tokens)))
-        return partial(self.loss, self.successors)
+            return partial(F.embedding, weight=self.successors(head.tokens))
+        return self.successors
 
     def loss(
         self,

@@ -244,8 +244,9 @@ class Target(TargetInfo):
         tokens, tapped, tree = self._last_pass
         self.decoder.tree = tree  # a replay of the pass has not set it
         self._history.settled = False
-        if tree.start is not None and len(path) == len(tokens):  # a chain that was accepted whole
+        if tree.start is not None and path[-1] == len(path) - 1:  # the pass's first nodes, so there is no gap to close
             self.decoder.commit_chains([len(path)])
+            tapped = tapped[: len(path)]
         else:
             padded = list(path)
             if tree.start is None:  # to the pass's fixed size; the extra KV entries land past the text's end

@@ -47,7 +47,7 @@ def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
     logits, tapped = target.prefill(text, LAYERS)
     assert_close(logits[0], run_alone(target, text)[0][-1])
     assert_close(tapped, run_alone(target, text)[1])
-    for nodes in (14, 1, 6, 9):
+    for nodes in (14, 1, 5, 6, 9):
         tokens = rng.choices(range(4, VOCAB), k=nodes)
         paths = [[0]]
         for node in range(1, nodes):
@@ -59,7 +59,7 @@ def test_every_node_equals_its_path_run_alone(target, weights, monkeypatch):
             expected_logits, expected_tapped = run_alone(target, text + [tokens[i] for i in path])
             assert_close(logits[node], expected_logits[-1])
             assert_close(tapped[node], expected_tapped[-1])
-        kept = rng.choice(paths[nodes // 2 :])
+        kept = [0, 1] if nodes == 5 else rng.choice(paths[nodes // 2 :])  # the first nodes leave no gap to close
         target.commit(kept)
         text += [tokens[i] for i in kept]
 
