@@ -69,7 +69,7 @@ mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = FIT  # the width of the MLP; None is the target's
 selector_rank = FIT  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
 selector_top_k = FIT  # tokens a slot that the selector ranks
-codebook_mlp = FIT  # above 0, the selector also learns from the target's embedding, through MLPs this wide (UBTree)
+codebook_mlp = FIT  # the selector learns from the target's embedding through MLPs this wide (UBTree); 0 for none
 shortlist: int | None = FIT  # train and draft on this many first token ids, and those in the text; 0 or None for all
 # the loss
 max_anchors = FIT  # blocks a row
@@ -93,7 +93,7 @@ keep_gib = FIT  # disk space, on each rank, for the target's hidden states, so t
 optimizer = FIT  # adamw, or muon for the matrices
 muon_steps = FIT  # of Newton-Schulz in an update
 learning_rate = FIT  # at its peak; a cosine takes it to 0
-codebook_boost = FIT  # times that, for DFlash 2's selector: in a short run, most tokens come up only a few times
+codebook_boost = FIT  # times that, for the selector's tables; with no codebook_mlp, a short run needs 10 to 100
 warmup = FIT  # as a share of the run
 weight_decay = FIT  # on matrices
 grad_clip = 1.0  # the largest gradient norm

@@ -1,9 +1,9 @@
 # A laptop, in five to ten minutes:  python train.py config/cpu.py
-# The choices are those that win in tools/speedrun.py. For a better drafter, raise conversations and max_minutes.
+# docs/recipes.md has the reasons for these choices. For a better drafter, raise conversations and max_minutes.
 
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-conversations = 256
+conversations = 448
 max_new_tokens = 128
 write_batch_size = 128
 
@@ -15,7 +15,8 @@ intermediate_size = 512
 block_size = 4  # a small drafter is rarely right further ahead; lookup is, and needs no block
 selector_rank = 64  # DFlash 2
 selector_top_k = 128
-shortlist = 2048  # the whole head would cost several times the drafter
+codebook_mlp = 256  # UBTree
+shortlist = 4096  # the whole head would cost several times the drafter
 
 row_length = 768
 pack_length = 768
@@ -30,8 +31,8 @@ soft_selector = True
 optimizer = "muon"
 muon_steps = 3
 learning_rate = 2e-3
-codebook_boost = 50.0
-max_minutes = 3.5
+max_minutes = 3.25
 
+eval_interval = 200  # an evaluation costs as much as ten steps
 eval_prompts = 16
 eval_tokens = 64

@@ -1,5 +1,5 @@
 # config/dflash.py with what wins in small trials:  torchrun --nproc_per_node=8 train.py config/dflash2.py
-# Those wins are from a 135M target on a CPU.
+# Those wins are from a 135M target on a CPU: see docs/recipes.md.
 
 target = "Qwen/Qwen3-8B"
 device = "cuda"  # so that a broken driver stops the run
@@ -13,6 +13,7 @@ layers = 5
 block_size = 16
 selector_rank = 256  # DFlash 2, at its published sizes
 selector_top_k = 16
+codebook_mlp = 256  # UBTree
 
 max_anchors = 512
 dpace = True
@@ -25,7 +26,6 @@ chunk_anchors = 64
 recompute = False  # an 8B target leaves room for the activations
 optimizer = "muon"
 learning_rate = 6e-4
-codebook_boost = 10.0
 epochs = 6.0
 
 eval_prompts = 64

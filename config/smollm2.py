@@ -8,7 +8,7 @@ max_new_tokens = 144
 temperature = [0.0, 0.0, 0.0, 0.7, 1.0]
 write_batch_size = 256
 
-layers = 1  # a second would double the time of a draft
+layers = 1  # a CPU reads each layer's weights for every draft
 sliding_layers = 1  # the conversations are short, and a window makes every length look like them
 sliding_window = 32
 target_layer_ids = [2, 15, 22, 28]
@@ -17,7 +17,7 @@ block_size = 5
 selector_rank = 72  # the most that keeps the file under 25 MB
 selector_top_k = 128
 codebook_mlp = 256
-shortlist = 8192  # drafting from half as many tokens, or twice as many, gives a lower tau
+shortlist = 8192  # about a tenth of a chat's tokens are neither among these nor earlier in its text
 
 row_length = 1024
 pack_length = 896
@@ -25,7 +25,7 @@ rows_per_step = 2
 max_anchors = 512
 chunk_anchors = 24
 recompute = False  # a small drafter's activations take little memory
-keep_gib = 18.0  # all of the target's states; with less, it makes the rest again in each epoch
+keep_gib = 18.0  # a rank's share of the states that writing makes, so that training need not run the target
 dpace = True
 kl_weight = 1.0
 teacher_temperature = 0.5

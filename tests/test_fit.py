@@ -148,6 +148,16 @@ def test_a_run_says_what_it_will_do_and_what_came_of_it(script, tmp_path, capsys
     assert read_progress(out).settings["learning_rate"] < 1
 
 
+def test_a_new_selector_learns_from_the_embedding_and_is_exported_as_plain_tables(script, tmp_path):
+    (tmp_path / "chats.json").write_text(json.dumps([{"prompt": word, "completion": "a b c d"} for word in "xyz"]))
+    given = dict(
+        target=save_target(tmp_path / "t"), data=tmp_path / "chats.json", max_iters=2, out_dir=tmp_path / "out"
+    )
+    run(script(), **QUICK, **given, soft_selector=True)
+    assert state(tmp_path / "out")["candidate_selector.successor_mlp.2.weight/weight"].any()  # it starts at zero
+    assert read_config(tmp_path / "out").codebook_mlp == 0
+
+
 def test_the_codebooks_have_a_learning_rate_of_their_own(script, tmp_path):
     (tmp_path / "chats.json").write_text(json.dumps([{"prompt": word, "completion": "a b c d"} for word in "xyz"]))
     given = dict(target=save_target(tmp_path / "t"), data=tmp_path / "chats.json", device="cpu", eval_tokens=2)

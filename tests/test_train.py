@@ -42,7 +42,8 @@ def base(tmp_path_factory):
     (folder / "chats.json").write_text(json.dumps(rows))
     recipe = dict(noise_start=0.1, noise_end=0.01, kl_weight=0.2, cap_weight=0.1, selector_rank=4, shortlist=64)
     paths = dict(target=save_target(folder / "target", "qwen3_5"), data=folder / "chats.json")
-    return PLAIN | TINY | recipe | paths | dict(max_iters=8, eval_interval=3)
+    plain_tables = dict(codebook_mlp=0)  # so that the exported tensors are those of the state
+    return PLAIN | TINY | recipe | plain_tables | paths | dict(max_iters=8, eval_interval=3)
 
 
 def after_steps(monkeypatch, steps, action):

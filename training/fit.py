@@ -21,7 +21,7 @@ from target import Target
 
 SHAPE = dict(
     block_size=None, layers=5, sliding_layers=0, sliding_window=2048, target_layer_ids=None, intermediate_size=None,
-    selector_rank=0, selector_top_k=16, codebook_mlp=0, shortlist=None,
+    selector_rank=0, selector_top_k=16, codebook_mlp=256, shortlist=None,
 )  # fmt: skip
 LOSS = dict(gamma=7.0, dpace=False, kl_weight=0.0, teacher_temperature=1.0, soft_selector=False, cap_weight=0.0)
 OPTIMIZER = dict(optimizer="adamw", muon_steps=5, learning_rate=6e-4, codebook_boost=1.0, warmup=0.04, weight_decay=0.0)
