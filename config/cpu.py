@@ -3,7 +3,7 @@
 
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-conversations = 448
+conversations = 416
 max_new_tokens = 128
 write_batch_size = 128
 
@@ -31,8 +31,8 @@ soft_selector = True
 optimizer = "muon"
 muon_steps = 3
 learning_rate = 2e-3
-max_minutes = 3.25
+max_minutes = 2.75
 
-eval_interval = 200  # an evaluation costs as much as ten steps
+eval_interval = 250  # an evaluation costs as much as fifteen steps
 eval_prompts = 16
 eval_tokens = 64
