@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from checkpoint.config import SLIDING, DrafterConfig
 from checkpoint.files import read_config, read_weights, write_drafter
 from checkpoint.locate import target_of
-from common.devices import send
+from common.devices import argmax, send
 from common.messages import Refusal
 from extensions.dflash2 import BlockConv, Selector
 from extensions.shortlist import training_head
@@ -207,10 +207,6 @@ def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
     reached = (0.5 + 0.5 * torch.exp(-ce.detach())).cumprod(1) * valid  # exp(-ce) is q(label)
     from_here_on = reached.flip(1).cumsum(1).flip(1)
     return from_here_on * valid
-
-
-def argmax(logits: Tensor) -> Tensor:
-    return logits.max(-1).indices  # on a CPU, several times as fast as torch's own argmax
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
@@ -415,7 +411,7 @@ class Drafter(nn.Module):
         last_hidden: Tensor,
         tokens: Tensor,
         head: Any,
-        successors: Any,
+        successors: Any,  # extension: from columns of the logits to the selector's rows for their tokens
         recipe: Recipe,
         hidden: Tensor,
         teachers: Tensor,

@@ -57,3 +57,8 @@ def free_memory(device: torch.device) -> int:
     """Of a GPU, in bytes. What PyTorch's allocator holds and does not use counts as free."""
     unreserved, _ = torch.cuda.mem_get_info(device)
     return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """Over the last dimension. On a CPU this is several times as fast as torch's own."""
+    return logits.max(-1).indices

@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from common.devices import send
+from common.devices import argmax, send
 from common.graphs import pad_rows
 from common.messages import Refusal
 from target.target import Target
@@ -125,7 +125,7 @@ class Sampler:
         if noise is not None:
             # The argmax under Gumbel noise is a sample. Unlike a running sum, rounding in other logits cannot move it.
             logits = logits + noise
-        return logits.max(-1).indices  # on a CPU, several times as fast as argmax
+        return argmax(logits)
 
     def add(self, token: int) -> None:
         self.answer.append(token)
