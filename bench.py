@@ -43,6 +43,7 @@ target: str | None = None  # by default the one that the first drafter was train
 out_dir = "out"  # where train.py left its drafter, and where bench.json goes
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32, bfloat16 or float16
+kernel = True  # on a CPU, run the products and the tree pass in C (fast/kernel.c); False leaves them to PyTorch
 graphs = True  # on CUDA, replay each round as CUDA graphs; turn this off to step through a layer
 compile = False  # also compile one layer of each kind, once for each size of tree
 # the prompts
@@ -209,8 +210,7 @@ def main(settings: Settings) -> None:
     questions = [question for question, _ in drawn]
     groups = [its_groups for _, its_groups in drawn]
     folders = (settings.drafter or default_drafter(out_dir)).split(",")
-    target, loaded = load_models(folders, settings.target, device, dtype, compile, graphs)
-    target.load_weights()
+    target, loaded = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
     drafters = dict(zip(folders, loaded, strict=True))
     prompt_ids = [read_prompt(target, question.encode(target.tokenizer, thinking)) for question in questions]
     results |= {"machine": describe_machine(target), "settings": settings.stored()}

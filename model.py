@@ -546,13 +546,14 @@ def load_models(
     dtype: str = "auto",
     compile: bool = False,
     graphs: bool = True,
+    kernel: bool = True,
 ) -> tuple[Target, list[Drafter]]:
     """The target, with a tokenizer, and the drafters in these folders."""
     configs = {folder: read_config(folder) for folder in drafters}
     info = target_of(drafters[0], name, configs[drafters[0]]) if drafters else read_info(str(name))
     for config in configs.values():
         config.check_fits(info)
-    target = Target.from_pretrained(info, device, dtype, compile, graphs)
+    target = Target.from_pretrained(info, device, dtype, compile, graphs, kernel)
     if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer to read prompts with: add its files to that folder")
     return target, [Drafter.from_pretrained(folder, target, configs[folder]) for folder in drafters]

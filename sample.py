@@ -34,6 +34,7 @@ target: str | None = None  # by default the one that the drafter was trained for
 out_dir = "out"  # where train.py left its drafter
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32, bfloat16 or float16
+kernel = True  # on a CPU, run the products and the tree pass in C (fast/kernel.c); False leaves them to PyTorch
 graphs = True  # on CUDA, replay each round as CUDA graphs; turn this off to step through a layer
 compile = False  # also compile one layer of each kind, once for each size of tree
 # the prompt
@@ -71,7 +72,7 @@ def main(settings: Settings) -> None:
     folders = []
     if needs_drafter(method) or not settings.target:  # a drafter also names its target
         folders = [settings.drafter or default_drafter(out_dir)]
-    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs)
+    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
     drafter = drafters[0] if needs_drafter(method) else None
     options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
     options |= dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)

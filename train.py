@@ -42,6 +42,7 @@ init_from = "scratch"  # scratch, resume, or a drafter to fine-tune (a folder or
 overwrite = False  # replace the run that is in out_dir
 device = "auto"  # auto, cpu, cuda or mps
 dtype = "auto"  # auto, float32 or bfloat16, for both models; the optimiser keeps the drafter's weights in fp32
+kernel = True  # on a CPU, write and evaluate through fast/kernel.c; False leaves that to PyTorch
 graphs = True  # on CUDA, write and evaluate through CUDA graphs; turn this off to step through a layer
 seed = 0  # for the weights, the written data, and the order of rows, anchors and noise
 fit = True  # False gives every FIT setting its plain DFlash value, as --help shows it

@@ -42,11 +42,14 @@ from target.ondisk import bring_in, left_on_disk
 class Target(TargetInfo):
     """Decodes one sequence at a time: `prefill`, then `verify` and `commit` for each round. `.model` is untouched."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, compile: bool = False, graphs: bool = True) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any = None, compile: bool = False, graphs: bool = True, kernel: bool = True
+    ) -> None:
         super().__init__(model.name_or_path, model.config, model.generation_config, tokenizer)
         self._model = model.requires_grad_(False)
         self.compile = compile
         self._wants_graphs = graphs
+        self._wants_kernel = kernel
         self.kept: KeptStates | None = None  # a cache for `hidden_states`
         self.sequence = 0  # changes whenever the caches are given to another text
         if compile and is_quantised(model):
@@ -61,13 +64,14 @@ class Target(TargetInfo):
         dtype: str | torch.dtype = "auto",
         compile: bool = False,
         graphs: bool = True,
+        kernel: bool = True,
     ) -> "Target":
         """Load a model or an adapter, from a folder or the hub. `auto` is the accelerator if there is one."""
         device = pick_device(device)
         dtype = pick_dtype(dtype, device)
         info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
         model = load_model(info, device, dtype, lean=not compile)
-        return cls(model, info.tokenizer, compile, graphs)
+        return cls(model, info.tokenizer, compile, graphs, kernel)
 
     # -----------------------------------------------------------------------------------------------------------------
     # The model, which may be edited between two texts

@@ -86,8 +86,7 @@ def training_dtype(name: str, device: torch.device) -> str:
 
 def load_target(settings: Settings, device: torch.device, resumed: Progress | None = None) -> Target:
     dtype = training_dtype(settings.dtype, device)
-    target = Target.from_pretrained(settings.target, device, dtype, graphs=settings.graphs)
-    target.load_weights()
+    target = Target.from_pretrained(settings.target, device, dtype, graphs=settings.graphs, kernel=settings.kernel)
     say(f"{target.name} runs on {target.device}, in {str(target.dtype).removeprefix('torch.')}")
     if resumed:
         _check_same_weights(target, DrafterConfig.from_json(resumed.config))
