@@ -342,7 +342,7 @@ class Drafter(nn.Module):
         return self.norm(x[:, 1:])
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Through the target's head, or a part or a packed copy of it."""
+        """Through the target's head, or a part or a 16-bit copy of it."""
         head = head or self.target.head
         logits = head(hidden.to(self.target.dtype))
         if self.config.output_multiplier != 1:

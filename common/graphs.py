@@ -120,10 +120,10 @@ class Graphs:
         if self.compile:  # the compiler waits for the GPU, which is no fault of the function
             function(*inputs)
             _copy(before, written)
-        with _python_effects(watched) as effects:
+        with _waits() as waits, python_effects(watched) as effects:
             eager = function(*inputs)
-        if effects:
-            self.turn_off(effects[0])
+        if waits or effects:
+            self.turn_off((waits + effects)[0])
             return eager
 
         after = [tensor.clone() for tensor in written]
@@ -193,36 +193,38 @@ def _attributes(objects: Iterable[object]) -> list[tuple]:
 
 
 @contextmanager
-def _python_effects(watched: list) -> Iterator[list[str]]:
-    """Yields a list. After the block, it names what the block did that a replay would leave out or could not do.
-
-    Waits are looked for here since a recording that meets one breaks off, and can leave CUDA's allocator unusable.
-    """
+def python_effects(watched: list) -> Iterator[list[str]]:
+    """Yields a list. After the block, it names what the block did that would be left out if no Python ran."""
     effects: list[str] = []
     before = _attributes(watched)
-    sync_mode = torch.cuda.get_sync_debug_mode()
-    with (
-        warnings.catch_warnings(record=True, action="always") as caught,
-        redirect_stdout(io.StringIO()) as out,
-        redirect_stderr(io.StringIO()) as err,
-    ):
-        torch.cuda.set_sync_debug_mode("warn")  # the mode holds for all threads, and "error" would stop the others
-        try:
-            yield effects
-        finally:
-            torch.cuda.set_sync_debug_mode(sync_mode)
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        yield effects
     sys.stdout.write(out.getvalue())
     sys.stderr.write(err.getvalue())
 
-    for warning in caught:
-        if "called a synchronizing CUDA operation" in str(warning.message):
-            effects.append("a layer waits for the GPU, to read a value or a size")
-        elif "Synchronization debug mode" not in str(warning.message):
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     if out.getvalue() or err.getvalue():
         effects.append("a layer prints")
     for kind, name, _ in sorted(set(_attributes(watched)) - set(before), key=str):
         effects.append(f"a pass sets {kind}.{name}")
+
+
+@contextmanager
+def _waits() -> Iterator[list[str]]:
+    """The same for waits. A recording that meets one breaks off, and can leave CUDA's allocator unusable."""
+    waits: list[str] = []
+    sync_mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")  # the mode holds for all threads, and "error" would stop the others
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(sync_mode)
+
+    for warning in caught:
+        if "called a synchronizing CUDA operation" in str(warning.message):
+            waits.append("a layer waits for the GPU, to read a value or a size")
+        elif "Synchronization debug mode" not in str(warning.message):
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 def _tensors(outputs: tuple) -> list[Tensor]:

@@ -25,7 +25,7 @@ def drafted_children(runner: DraftRunner, anchor: int, width: int, noise: Gumbel
     Only a DFlash 2 drafter has a selector to score that with. Any other offers the same tokens to every node.
     """
     selector = runner.drafter.candidate_selector
-    codebooks: Any = runner.speedups.packed.codebooks
+    codebooks: Any = runner.speedups.codebooks
     tokens, log_q, gates = runner.candidates(anchor, selector.top_k if selector else width, noise)
 
     @cache  # a tree may never reach the later slots

@@ -1,24 +1,25 @@
-"""Runs a drafter along one text, as fast as the device allows: packed on a CPU, and as one CUDA graph on a GPU."""
+"""Runs a drafter along one text, as fast as the device allows: in C on a CPU, and as one CUDA graph on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.devices import send
-from common.graphs import Graphs, pad_rows
+from common.graphs import Graphs, compiled, pad_rows
 from common.messages import Refusal
 from extensions.noise import GumbelNoise
-from extensions.packed import Packed, drafter_checksum
 from extensions.shortlist import rare_tokens, shortlist_logits
 from model import Cache, Drafter
 from target import Target
 from target.decoder import capacity_for
-from target.inspection import hooks_of
+from target.inspection import hooks_of, weights_checksum
 
 CONTEXT_ROWS = 32  # a graph adds this many tokens to the context; padding lands past the end
 RARE_ROWS = 256  # and scores at least this many tokens beyond the shortlist
@@ -32,12 +33,47 @@ class Candidates(NamedTuple):
     gates: np.ndarray  # [slots, the selector's rank], if there is a selector
 
 
-class Speedups(NamedTuple):
+class Speedups:
     """What is made from a drafter's weights, and kept from text to text for as long as those stay as they are."""
 
-    checksum: int
-    packed: Packed
-    graphs: WeakKeyDictionary[Graphs, Graphs]  # by the target's
+    def __init__(self, drafter: Drafter, checksum: int) -> None:
+        self.checksum = checksum
+        self.graphs: WeakKeyDictionary[Graphs, Graphs] = WeakKeyDictionary()  # by the target's
+        self.codebooks = drafter.candidate_selector.codebooks() if drafter.candidate_selector else None
+        self.kernel: Any = None
+        self.compiled_layers: dict[Any, Callable] = {}
+        if drafter.training:  # its weights may change at any moment
+            return
+        if drafter.target.compile:
+            untouched = [layer for layer in drafter.layers if "forward" not in vars(layer) and not hooks_of(layer)]
+            self.compiled_layers = {layer: compiled(layer.forward) for layer in untouched}
+        if drafter.target.kernel and drafter.norm.weight.dtype == torch.float32:
+            from fast.drafter import KernelDraft
+
+            self.kernel = KernelDraft(drafter)
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """Only while drafting: training's shapes are too many."""
+        for layer, forward in self.compiled_layers.items():
+            layer.forward = forward
+        try:
+            yield
+        finally:
+            for layer in self.compiled_layers:
+                del layer.forward
+
+
+def drafter_checksum(drafter: Drafter) -> int:
+    """Changes with whatever Speedups are made from: weights, their addresses, hooks and settings."""
+    target = drafter.target
+    tensors = [*drafter.parameters(), *drafter.buffers()]
+    addresses = [tensor.data_ptr() for tensor in (*tensors, target.head.weight, target.embedding.weight)]
+    settings: list[object] = [repr(drafter.config), bool(target.kernel)]
+    for module in drafter.modules():
+        settings += map(id, [type(module), vars(module).get("forward"), *hooks_of(module)])
+        settings += [value for value in vars(module).values() if isinstance(value, int | float | str)]
+    return hash((weights_checksum(tensors), *addresses, *settings))
 
 
 _speedups: WeakKeyDictionary[Cache, Speedups] = WeakKeyDictionary()  # freed with the drafter, or with its cache
@@ -59,7 +95,7 @@ class DraftRunner:
         cache = self.drafter.cache
         checksum = drafter_checksum(self.drafter)
         if cache not in _speedups or _speedups[cache].checksum != checksum:
-            _speedups[cache] = Speedups(checksum, Packed(self.drafter), WeakKeyDictionary())
+            _speedups[cache] = Speedups(self.drafter, checksum)
         self.speedups = _speedups[cache]
         return len(cache) if cache.owner == self._owner() else 0
 
@@ -68,7 +104,9 @@ class DraftRunner:
         cache.rewind(len(text) - 1 - len(tapped))
         cache.owner = self._owner()
         self.graphs = self._graphs()
-        self.head = self.speedups.packed.common_head or self.drafter.target.decoder.head
+        self.head = self._head()
+        if self.speedups.kernel:
+            self.speedups.kernel.drafts = 0
         self.rare: set[int] = set()  # the text's tokens that are not on the shortlist
         self.accept(text, tapped)
 
@@ -132,7 +170,7 @@ class DraftRunner:
         padding = [0] * (rare_rows - len(self.rare))
         numbers = torch.tensor([start, length, anchor, *self.rare, *padding])  # together, to be sent in one copy
 
-        with self.speedups.packed:
+        with self.speedups.compiled():
             return graphs.run(
                 "draft",
                 partial(self._on_device, finish, span),
@@ -147,12 +185,29 @@ class DraftRunner:
 
     def _on_device(self, finish: Callable, span: int, numbers: Tensor, tapped: Tensor, *more_inputs: Tensor) -> tuple:
         start, length, anchor, rare = numbers.tensor_split([1, 2, 3])
-        self.drafter.write_context(tapped, start)
-        hidden = self.drafter.draft(anchor, length, self.block_size, span)
+
+        def in_pytorch() -> Tensor:
+            self.drafter.write_context(tapped, start)
+            return self.drafter.draft(anchor, length, self.block_size, span)
+
+        kernel = self.speedups.kernel
+        hidden = kernel.draft(self.drafter, tapped, int(anchor), self.block_size, in_pytorch) if kernel else in_pytorch()
         if not self.has_shortlist:
             return finish(hidden, self.drafter.logits(hidden, self.head), None, *more_inputs)
         logits, tokens = shortlist_logits(self.drafter, hidden, self.head, rare)
         return finish(hidden, logits, tokens, *more_inputs)
+
+    def _head(self) -> Callable[[Tensor], Tensor]:
+        """The one that the target decodes with, or its rows for the shortlist's first ids."""
+        target = self.drafter.target
+        if not self.has_shortlist:
+            return target.decoder.head
+        rows = target.decoder.head.weight[: self.drafter.config.shortlist]
+        if target.kernel:
+            from fast.weights import KernelLinear
+
+            return KernelLinear(rows)
+        return partial(F.linear, weight=rows)
 
     def _graphs(self) -> Graphs:
         """The drafter's own, which last for as long as the target's: an edit to the target frees both."""

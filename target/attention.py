@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from target.x86 import attend_by_heads, suits
-
 Rows = slice | Tensor  # of the caches, which have a row for each sequence
 
 
@@ -28,6 +26,8 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, 
 class TreePass:
     """What the layers share in one pass: N nodes, root first and parents before children, in each of B rows."""
 
+    tapped: Tensor  # [B, N, K*H], once the pass has run
+
     def __init__(self, positions: Tensor, ancestors: Tensor, rows: Rows, span: int, start: int | None = None) -> None:
         """`rows` is a slice from row 0, unless `start` is given."""
         batch, nodes = positions.shape
@@ -39,7 +39,6 @@ class TreePass:
         self.row_ids = rows if isinstance(rows, Tensor) else torch.arange(batch, device=positions.device)
         self.entries = positions[:, :1] + torch.arange(nodes, device=positions.device)  # where the nodes are cached
         self.masks: dict[int | None, Tensor] = {}  # by window, for all the layers that have it
-        self.rotation: Tensor | None = None  # RoPE, as the fast path wants it
         self.terms: list[Any] = []  # what each DeltaNet layer needs for a commit
 
     def first(self, window: int | None) -> int:
@@ -64,24 +63,33 @@ class TreePass:
         self.masks[window] = additive.repeat(1, group, 1)[:, None]
 
 
-class AttentionCache(nn.Module):
-    """One layer's keys and values, and its way of attending to them."""
-
+class KVCache(nn.Module):
     entries: Tensor  # [rows, keys' heads then values' heads, capacity, head size]
 
-    def __init__(self, query: Tensor, key: Tensor, rows: int, window: int | None, **options: Any) -> None:
+    def __init__(self, entries: Tensor) -> None:
         super().__init__()
+        self.register_buffer("entries", entries)
+
+    def resize(self, capacity: int) -> None:
+        self.entries = F.pad(self.entries, (0, 0, 0, capacity - self.entries.shape[2]))
+
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy some entries to other places, to close the gaps that rejected nodes leave."""
+        self.entries.index_copy_(2, destinations, self.entries.index_select(2, sources))
+
+
+class AttentionCache(KVCache):
+    """One layer's keys and values, and its way of attending to them."""
+
+    def __init__(self, query: Tensor, key: Tensor, rows: int, window: int | None, **options: Any) -> None:
         _, key_heads, _, head_size = key.shape
-        self.register_buffer("entries", key.new_zeros(rows, 2 * key_heads, 0, head_size))
+        super().__init__(key.new_zeros(rows, 2 * key_heads, 0, head_size))
         self.window = window
         self.group = query.shape[1] // key_heads
         self.query_dtype = query.dtype
         self.scale = options.get("scaling") or head_size**-0.5
         self.softcap = options.get("softcap")
         self.sinks = options.get("s_aux")  # a score for each head, which takes its share of attention and has no value
-
-    def resize(self, capacity: int) -> None:
-        self.entries = F.pad(self.entries, (0, 0, 0, capacity - self.entries.shape[2]))
 
     def attend(self, query: Tensor, key_value: Tensor, tree: TreePass) -> Tensor:
         """Cache the nodes' keys and values, then attend: [B, heads, N, size] -> [B, N, heads, size]."""
@@ -97,8 +105,6 @@ class AttentionCache(nn.Module):
         mask = tree.masks[self.window]
         if self.softcap is not None or self.sinks is not None:
             mixed = self._attend_by_hand(stacked, keys, values, mask)
-        elif tree.start is not None and self.window is None and suits(stacked, tree.span):
-            mixed = attend_by_heads(stacked[0], entries[tree.rows][0], mask[0, 0], tree.start, self.scale)
         else:
             mixed = sdpa(stacked, keys, values, mask, scale=self.scale)
         return mixed.reshape(query.shape).transpose(1, 2)
@@ -115,10 +121,6 @@ class AttentionCache(nn.Module):
             sinks = self.sinks.float().repeat_interleave(nodes)
             total = total.logaddexp(sinks.view(keys.shape[1], -1, 1))
         return (scores - total).exp().to(values.dtype) @ values
-
-    def move(self, sources: Tensor, destinations: Tensor) -> None:
-        """Copy some entries to other places, to close the gaps that rejected nodes leave."""
-        self.entries.index_copy_(2, destinations, self.entries.index_select(2, sources))
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tree: TreePass, **__: Any) -> tuple:

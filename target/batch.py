@@ -9,7 +9,7 @@ from torch import Tensor
 
 from common.devices import send
 from common.graphs import pad_rows
-from target.decoder import Taps, shared_length
+from target.decoder import shared_length
 from target.deltanet import Backlog
 from target.sampling import Sampler, pick_together
 from target.target import Target
@@ -54,7 +54,7 @@ class Batch:
             self.backlogs.append(layer.backlog)
         self.kept = None if target.device.type == "cuda" else target.kept  # a GPU has no room for the states
         if self.kept:
-            self.taps = Taps(self.decoder.body, self.kept.layer_ids)
+            self.decoder.layer_ids = self.kept.layer_ids
             self.states = target.head.weight.new_empty(rows, capacity, self.kept.width)
 
     def __len__(self) -> int:
@@ -167,7 +167,7 @@ class Batch:
     def _keep_states(self, hidden: Tensor) -> None:
         if self.kept:
             tree = self.decoder.tree
-            self.states[tree.row_ids[:, None], tree.entries] = torch.cat([self.taps.take(hidden), hidden], dim=-1)
+            self.states[tree.row_ids[:, None], tree.entries] = torch.cat([tree.tapped, hidden], dim=-1)
 
     def _longest_match(self, prompt: list[int]) -> tuple[int, int]:
         """The row whose caches hold most of this prompt's start, and how much. A recurrent layer cannot go back."""

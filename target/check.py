@@ -20,7 +20,6 @@ from transformers import DynamicCache
 from common.devices import has_values
 from common.messages import Refusal, refusing_errors
 from target.inspection import is_ordinary, is_quantised
-from target.ondisk import is_on_disk
 from target.supported import DELTANET_FAMILIES, check_supported
 
 if TYPE_CHECKING:  # both import this file
@@ -76,10 +75,7 @@ class Reference(dict[int, Tensor]):
 
 
 def check_target(target: "Target", decoder: "Decoder", logits: Tensor, reference: Reference) -> None:
-    """Refuse the target unless head(last_hidden) and our tree pass both match `logits`, which are its `own_logits`.
-
-    Weights on disk are too slow to try a tree on. Such a target's tree pass is checked when it is packed.
-    """
+    """Refuse the target unless head(last_hidden) matches its `own_logits`, and its windows are what its masks say."""
     check_supported(target.name, target.whole_config)  # again, as the config may have been edited
     teacher = target.cap(reference[0])
     if not logits.isfinite().all():
@@ -88,8 +84,6 @@ def check_target(target: "Target", decoder: "Decoder", logits: Tensor, reference
         reason = "its logits are not its head's on its last hidden states. Use another family, or a LoRA adapter"
     elif _has_unmasked_window(target, decoder):
         reason = "generate heeds its sliding_window, and its attention does not. Take that key out of config.json"
-    elif not is_on_disk(target.body) and not tree_pass_agrees(decoder, reference):
-        reason = TREE_DIFFERS
     else:
         return
     raise Refusal(f"cannot use {target.name} as a target: {reason}")

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,10 @@ from torch import Tensor, nn
 
 from common.devices import free_memory, send
 from common.graphs import compiled
-from common.messages import Refusal, say
 from target.attention import SURVEY, TREE, AttentionCache, Rows, TreePass
-from target.check import TREE_DIFFERS, Reference, tree_pass_agrees
+from target.check import Reference
 from target.deltanet import TreeDeltaNet
-from target.fast import Packs, speed_up
-from target.inspection import hooks_of, is_quantised
-from target.x86 import can_pack
+from target.inspection import hooks_of
 
 # Prompt tokens a pass. A GPU takes many, since it pays for each pass's Python.
 PREFILL_CHUNK = 256
@@ -75,26 +71,12 @@ class Decoder(nn.Module):
     """A copy of the target's body and head, with caches for `rows` sequences."""
 
     tree: TreePass  # the last pass, which `commit` keeps a part of
-
-    def __init__(self, model: Reference, rows: int = 1, packs: Packs | None = None) -> None:
-        """With `packs`, an x86 CPU takes the fast path."""
-        super().__init__()
-        self._rewire(model, rows)
-        if packs is None or not can_pack(model.head.weight) or is_quantised(model.body):
-            return
-        with suppress(Exception):  # as when a layer reads the weight of a linear layer that is now packed
-            self.head = speed_up(self.body, model.body, model.head, packs)
-            if tree_pass_agrees(self, model):
-                return
-        packs.clear()
-        self._rewire(model, rows)
-        if not tree_pass_agrees(self, model):
-            raise Refusal(f"cannot use this target: {TREE_DIFFERS}")
-        say("the packed layers differ from this target's own: decoding with its own, which is slower")
+    layer_ids: Sequence[int] = ()  # the layers whose outputs a pass leaves in `tree.tapped`
 
     @torch.no_grad()
-    def _rewire(self, model: Reference, rows: int) -> None:
+    def __init__(self, model: Reference, rows: int = 1) -> None:
         """Copy the body, and give each of its attention and DeltaNet layers a cache."""
+        super().__init__()
         parts = list(model.body.modules())
         leaves = [part for part in parts if not any(part.children())]  # some keep more than their parameters
         hooks = [hook for part in parts for hook in hooks_of(part)]
@@ -112,7 +94,8 @@ class Decoder(nn.Module):
         self.body(input_ids=zero, use_cache=False, tree=TreePass(zero, zero == 0, slice(1), 1), rows=rows)
         self.body.config._attn_implementation = TREE
 
-        self.attention = [part for part in self.body.modules() if isinstance(part, AttentionCache)]
+        self.taps = Taps(self.body)
+        self.attention: list[Any] = [part for part in self.body.modules() if isinstance(part, AttentionCache)]
         self.recurrent = [part for part in self.body.modules() if isinstance(part, TreeDeltaNet)]
         self.caches = [*self.attention, *self.recurrent]
         self.mask_kinds = {(cache.window, cache.group, cache.query_dtype) for cache in self.attention}
@@ -148,7 +131,9 @@ class Decoder(nn.Module):
         tree = TreePass(positions, ancestors, rows, span, start)
         for window, group, dtype in self.mask_kinds:
             tree.add_mask(window, group, dtype)
+        self.taps.layer_ids = tuple(self.layer_ids)
         hidden = self.body(input_ids=tokens, position_ids=positions, use_cache=False, tree=tree).last_hidden_state
+        tree.tapped = self.taps.take(hidden)
         tree.terms = [layer.take_terms() for layer in self.recurrent]
         self.tree = tree
         return hidden

@@ -5,7 +5,7 @@ And has the model changed, so that the copies and caches which were made from it
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cache
 from typing import Any
 
@@ -19,13 +19,7 @@ from common.devices import has_values
 # ---------------------------------------------------------------------------------------------------------------------
 # Is it plain?
 
-PLAIN_PACKAGES = (
-    "torch.nn.modules.",
-    "transformers.models.",
-    "transformers.activations",
-    "transformers.pytorch_utils",
-    f"{__package__}.ondisk",  # OnDisk differs from nn.Linear only in where its weight lies
-)
+PLAIN_PACKAGES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -45,10 +39,10 @@ def hooks_of(module: nn.Module) -> list[Callable]:
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
 
-def is_plain(module: nn.Module) -> bool:
-    """Whether a module is made of PyTorch's and transformers' own layers, untouched."""
+def is_plain(module: nn.Module, also: Container[type] = ()) -> bool:
+    """Whether a module is made of PyTorch's and transformers' own layers, or of these kinds, untouched."""
     for part in module.modules():
-        is_foreign = not type(part).__module__.startswith(PLAIN_PACKAGES)
+        is_foreign = not type(part).__module__.startswith(PLAIN_PACKAGES) and type(part) not in also
         is_patched = "forward" in vars(part)
         if is_foreign or is_patched or hooks_of(part):
             return False

@@ -16,7 +16,6 @@ from transformers import (
 from common.messages import Refusal, refusing_errors, say
 from target.info import TargetInfo
 from target.inspection import ignored_generation_mode, is_quantised
-from target.ondisk import files_to_leave, leave_on_disk
 from target.supported import quantisation_of
 
 # How the settings of bitsandbytes, compressed-tensors, torchao and FP8 say that activations are quantised too.
@@ -24,8 +23,8 @@ QUANTISES_ACTIVATIONS = r"load_in_8bit': True|'input_activations': \{|DynamicAct
 UNPACKED = "so it needs as much memory as the unquantised model. A bitsandbytes checkpoint stays small"
 
 
-def load_model(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean: bool = False) -> Any:
-    """If `lean`, weights that decoding has no use for may be left on disk: see ondisk.py."""
+def load_model(info: TargetInfo, device: torch.device, dtype: torch.dtype, kernel: bool = False) -> Any:
+    """For the `kernel`, an fp32 model's matrices may stay in the checkpoint's 16 bits: see fast/weights.py."""
     quantisation = quantisation_of(info.whole_config)
     subject = f"target {info.name}"
     if quantisation:
@@ -34,17 +33,16 @@ def load_model(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean:
         try:
             if quantisation:
                 return _load_quantised(info, device, dtype)
-            return _load_unquantised(info, device, dtype, lean)
+            return _load_unquantised(info, device, dtype, kernel)
         except SafetensorError as error:
             raise Refusal(f"the weights of target {info.name} are damaged ({error}): download them again") from error
 
 
-def _load_unquantised(info: TargetInfo, device: torch.device, dtype: torch.dtype, lean: bool) -> PreTrainedModel:
-    files = files_to_leave(info, device, dtype) if lean else {}
-    if files:
-        model = _from_pretrained(info, dtype="auto")  # in the files' own dtype the weights are mapped, and not read
-        if all(name in files for name, _ in model.named_parameters()):  # transformers may have renamed them
-            leave_on_disk(model, files)
+def _load_unquantised(info: TargetInfo, device: torch.device, dtype: torch.dtype, kernel: bool) -> PreTrainedModel:
+    if kernel and dtype == torch.float32:
+        from fast.weights import load_narrow
+
+        if model := load_narrow(info, _from_pretrained):
             return model
     model = _from_pretrained(info, dtype=dtype).to(device)
     _copy_mapped_weights(model)

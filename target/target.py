@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from common.devices import has_values, pick_device, pick_dtype
 from common.graphs import Graphs
-from common.messages import Refusal, refusing_errors
+from common.messages import Refusal, refusing_errors, say
 from target.attention import without_cudnn
-from target.check import Reference, check_target, own_logits
+from target.check import TREE_DIFFERS, Reference, check_target, own_logits, tree_pass_agrees
 from target.decoder import Decoder, Taps, capacity_for
-from target.fast import Packs
 from target.history import History
 from target.info import TargetInfo, read_info
 from target.inspection import (
@@ -36,11 +34,14 @@ from target.inspection import (
 from target.kept import KeptStates
 from target.load import load_model, tell_limits
 from target.lock import lock_of
-from target.ondisk import bring_in, left_on_disk
+
+DERIVED = ("identity", "decoder", "graphs", "_history", "kernel")  # made from the model, and anew when it changes
 
 
 class Target(TargetInfo):
     """Decodes one sequence at a time: `prefill`, then `verify` and `commit` for each round. `.model` is untouched."""
+
+    kernel: Any = None  # a fast.target.KernelTarget, if kernel.c runs this model
 
     def __init__(
         self, model: Any, tokenizer: Any = None, compile: bool = False, graphs: bool = True, kernel: bool = True
@@ -49,7 +50,7 @@ class Target(TargetInfo):
         self._model = model.requires_grad_(False)
         self.compile = compile
         self._wants_graphs = graphs
-        self._wants_kernel = kernel
+        self._wants_kernel = kernel and not compile
         self.kept: KeptStates | None = None  # a cache for `hidden_states`
         self.sequence = 0  # changes whenever the caches are given to another text
         if compile and is_quantised(model):
@@ -70,7 +71,7 @@ class Target(TargetInfo):
         device = pick_device(device)
         dtype = pick_dtype(dtype, device)
         info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
-        model = load_model(info, device, dtype, lean=not compile)
+        model = load_model(info, device, dtype, kernel and not compile and device.type == "cpu")
         return cls(model, info.tokenizer, compile, graphs, kernel)
 
     # -----------------------------------------------------------------------------------------------------------------
@@ -78,16 +79,22 @@ class Target(TargetInfo):
 
     @property
     def model(self) -> Any:
-        self.load_weights()
+        self._widen()
         return self._model
 
     @model.setter
     def model(self, model: Any) -> None:
         self._model = model
 
-    def load_weights(self) -> None:
-        """Those that were left on disk. Do it before decoding, or they are packed twice."""
-        bring_in(self._model)
+    def _widen(self) -> None:
+        """Make ordinary layers of any that were left in 16 bits for the kernel."""
+        for layer in self._model.modules():
+            if hasattr(layer, "widen"):
+                layer.widen()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy adopts its own model when it is first used. What was made from this one holds addresses."""
+        return {name: value for name, value in vars(self).items() if name not in DERIVED} | {"_checksums": ()}
 
     @torch.inference_mode(False)  # a drafter trains through the head
     @torch.no_grad()
@@ -97,7 +104,7 @@ class Target(TargetInfo):
         tell_limits(self.name, model)
         self.softcap = softcap_of(model)
         self._scale = logit_scale_of(model)
-        for name in ("identity", "decoder", "graphs", "_history", "_taps"):  # cached properties, to be made anew
+        for name in DERIVED:
             vars(self).pop(name, None)
         advice = f"cannot use {self.name} as a target: its layers do not run a tree. Use another family"
         with refusing_errors(advice), without_cudnn(model.device):
@@ -109,10 +116,28 @@ class Target(TargetInfo):
             self.device = self.head.weight.device
             self.dtype = self.head.weight.dtype
             self._reference = Reference(self.body, self.head)
-            self._packs = Packs(self.dtype)
             if logits is not None:
-                check_target(self, Decoder(self._reference), logits, self._reference)
+                decoder = Decoder(self._reference)
+                check_target(self, decoder, logits, self._reference)
+                self._choose_tree_pass(decoder)
             self._checksums: tuple = self._model_checksums()
+
+    def _choose_tree_pass(self, plain: Decoder) -> None:
+        """The kernel's or else PyTorch's, whichever is the first to agree with the model's own forward."""
+        fault = None
+        if self._wants_kernel and self.device.type == "cpu" and not is_quantised(self._model):
+            from fast.target import KernelTarget, NoKernel
+
+            try:
+                self.kernel = KernelTarget(self._reference, plain)
+                return
+            except NoKernel as error:
+                fault = error
+        self._widen()
+        if not tree_pass_agrees(plain, self._reference):
+            raise Refusal(f"cannot use {self.name} as a target: {TREE_DIFFERS}")
+        if fault:
+            say(f"Decoding with PyTorch, which is slower: {fault}")
 
     def _model_checksums(self) -> tuple:
         """Numbers that change with the model. A graph also needs each weight to stay where it is."""
@@ -133,7 +158,7 @@ class Target(TargetInfo):
     def identity(self) -> str:
         """What the target is, wherever it lies and whether it runs in fp32 or bf16."""
         held = {*self.body.parameters(), *self._model.get_output_embeddings().parameters()}
-        return digest(chain(held, left_on_disk(self.body)))
+        return digest(held)
 
     def cap(self, logits: Tensor) -> Tensor:
         """What the model does to its head's output."""
@@ -154,7 +179,6 @@ class Target(TargetInfo):
 
         Documents run apart, because recurrent layers would carry their state across any mask.
         """
-        self.load_weights()
         sizes = [input_ids.shape[1]] if lengths is None else [int(length) for length in lengths]
         documents = input_ids[0].split(sizes)
         kept = self.kept if self.kept and self.kept.layer_ids == tuple(layer_ids) else None
@@ -187,11 +211,11 @@ class Target(TargetInfo):
         return groups
 
     def batch_decoder(self, rows: int) -> Decoder:
-        """One with caches of its own, on the same packed weights."""
+        """One with caches of its own."""
         with lock_of(self):
             if self._follow_changes():
                 self.sequence += 1
-            return Decoder(self._reference, rows, self._packs)
+            return self.kernel.decoder(rows) if self.kernel else Decoder(self._reference, rows)
 
     # -----------------------------------------------------------------------------------------------------------------
     # Decoding
@@ -207,13 +231,14 @@ class Target(TargetInfo):
         self.sequence += 1
         self._follow_changes()
         self.decoder.reserve(capacity_for(len(prompt_ids)))
-        self._taps.layer_ids = tuple(layer_ids)
+        self.decoder.layer_ids = tuple(layer_ids)
         tapped = []
         for hidden in self._history.prefill(list(map(int, prompt_ids)), reuse):
-            tapped.append(self._taps.take(hidden[None])[0])
+            last_hidden = hidden[-1:]
+            tapped.append(self.decoder.tree.tapped[0])
         if self.graphs.fixed_shapes:  # a pass then reads past the text's end, and a mask cannot hide an old NaN
             self.decoder.zero_from(len(prompt_ids))
-        return self.cap(self.decoder.head(hidden[-1:])), torch.cat(tapped)
+        return self.cap(self.decoder.head(last_hidden)), torch.cat(tapped)
 
     @torch.inference_mode()
     def verify(self, tokens: Sequence[int], positions: Sequence[int], ancestors: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,7 +263,7 @@ class Target(TargetInfo):
             span, start = length + size, length
         function = partial(self._tree_pass, span, start)
         inputs = [torch.from_numpy(nodes), torch.from_numpy(visible)]
-        logits, tapped, tree = self._run("tree pass", function, inputs, key=(span, self._taps.layer_ids), size=size)
+        logits, tapped, tree = self._run("tree pass", function, inputs, key=(span, self.decoder.layer_ids), size=size)
         self._last_pass = nodes[0], tapped, tree
         return logits[:count], tapped[:count]
 
@@ -270,7 +295,7 @@ class Target(TargetInfo):
         tokens, positions = nodes.split(1)
         hidden = self.decoder(tokens, positions, ancestors, slice(1), span, start)
         logits = self.cap(self.decoder.head(hidden[0]))
-        return logits, self._taps.take(hidden)[0], self.decoder.tree
+        return logits, self.decoder.tree.tapped[0], self.decoder.tree
 
     def _commit_path(self, tapped: Tensor, path: Tensor) -> tuple[Tensor]:
         self.decoder.commit(path)
@@ -309,15 +334,12 @@ class Target(TargetInfo):
     @cached_property
     def decoder(self) -> Decoder:
         """The layers that decode, with the caches of the current text. An edit to the model brings a new one."""
-        if not self.compile:
-            return Decoder(self._reference, packs=self._packs)
+        if self.kernel:
+            return self.kernel.decoder()
         decoder = Decoder(self._reference)
-        decoder.compile_layers()
+        if self.compile:
+            decoder.compile_layers()
         return decoder
-
-    @cached_property
-    def _taps(self) -> Taps:
-        return Taps(self.decoder.body)
 
     @cached_property
     def _history(self) -> History:
