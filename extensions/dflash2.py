@@ -108,7 +108,7 @@ class SlotRanker:
     def __init__(self, tokens: np.ndarray, log_q: np.ndarray, gate: np.ndarray, successors: np.ndarray) -> None:
         self.tokens = tokens
         self.log_q = log_q
-        self.gated_successors = successors[tokens] * gate
+        self.gated_successors = successors.take(tokens, axis=0) * gate
         self.mass = np.exp(log_q).sum()
 
     def best(self, predecessor: np.ndarray, count: int) -> dict[int, float]:

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+import model
 from common.devices import send
 from common.graphs import Graphs, compiled, pad_rows
 from common.messages import Refusal
@@ -40,7 +40,8 @@ class Speedups:
         self.checksum = checksum
         self.graphs: WeakKeyDictionary[Graphs, Graphs] = WeakKeyDictionary()  # by the target's
         self.codebooks = drafter.candidate_selector.codebooks() if drafter.candidate_selector else None
-        self.kernel: Any = None
+        self.kernel: Any = None  # these two are fast/drafter.py's
+        self.shortlist: Any = None
         self.compiled_layers: dict[Any, Callable] = {}
         if drafter.training:  # its weights may change at any moment
             return
@@ -65,13 +66,13 @@ class Speedups:
 
 
 def drafter_checksum(drafter: Drafter) -> int:
-    """Changes with whatever Speedups are made from: weights, their addresses, hooks and settings."""
+    """Changes with whatever Speedups are made from: weights, their addresses, code, hooks and settings."""
     target = drafter.target
     tensors = [*drafter.parameters(), *drafter.buffers()]
     addresses = [tensor.data_ptr() for tensor in (*tensors, target.head.weight, target.embedding.weight)]
-    settings: list[object] = [repr(drafter.config), bool(target.kernel)]
+    settings: list[object] = [repr(drafter.config), bool(target.kernel), *map(id, vars(model).values())]
     for module in drafter.modules():
-        settings += map(id, [type(module), vars(module).get("forward"), *hooks_of(module)])
+        settings += map(id, [*vars(type(module)).values(), *filter(callable, vars(module).values()), *hooks_of(module)])
         settings += [value for value in vars(module).values() if isinstance(value, int | float | str)]
     return hash((weights_checksum(tensors), *addresses, *settings))
 
@@ -104,16 +105,17 @@ class DraftRunner:
         cache.rewind(len(text) - 1 - len(tapped))
         cache.owner = self._owner()
         self.graphs = self._graphs()
-        self.head = self._head()
-        if self.speedups.kernel:
-            self.speedups.kernel.drafts = 0
+        self.shortlist = self._kernel_shortlist()
         self.rare: set[int] = set()  # the text's tokens that are not on the shortlist
         self.accept(text, tapped)
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
         self.drafter.cache.waiting.append(tapped)
         if self.has_shortlist:
-            self.rare |= rare_tokens(self.drafter.config.shortlist, tokens)
+            new = rare_tokens(self.drafter.config.shortlist, tokens) - self.rare
+            self.rare |= new
+            if self.shortlist:
+                self.shortlist.add(new)
 
     def draft(self, anchor: int) -> tuple[Tensor, Tensor]:
         """The slots' hidden states [slots, H] and logits [slots, V], with -inf off the shortlist."""
@@ -144,8 +146,7 @@ class DraftRunner:
         table = together.cpu().numpy()  # the one wait for the device
         rank = self.drafter.config.selector_rank if selector else 0
         count = (table.shape[1] - rank) // 2  # fewer than were asked for, if the shortlist is shorter
-        ids, log_q, gates = np.split(table, [count, 2 * count], axis=1)
-        return Candidates(ids.astype(np.int64), log_q, gates)
+        return Candidates(table[:, :count].astype(np.int64), table[:, count : 2 * count], table[:, 2 * count :])
 
     @torch.inference_mode()
     def _run(self, anchor: int, finish: Callable[..., tuple], *more_inputs: Tensor, key: object) -> tuple:
@@ -157,6 +158,8 @@ class DraftRunner:
         start = drafter.cache.length
         tapped = drafter.cache.take_waiting()
         length = drafter.cache.length
+        if drafter.target.kernel:
+            return finish(*self._on_kernel(anchor, tapped), *more_inputs)
         entries = drafter.reserve(length + CONTEXT_ROWS)
         span = length
         if graphs.fixed_shapes:
@@ -185,29 +188,39 @@ class DraftRunner:
 
     def _on_device(self, finish: Callable, span: int, numbers: Tensor, tapped: Tensor, *more_inputs: Tensor) -> tuple:
         start, length, anchor, rare = numbers.tensor_split([1, 2, 3])
+        self.drafter.write_context(tapped, start)
+        hidden = self.drafter.draft(anchor, length, self.block_size, span)
+        if not self.has_shortlist:
+            return finish(hidden, self.drafter.logits(hidden, self.drafter.target.head), None, *more_inputs)
+        return finish(hidden, *shortlist_logits(self.drafter, hidden, rare), *more_inputs)
+
+    def _on_kernel(self, anchor: int, tapped: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        drafter = self.drafter
+        length = drafter.cache.length
 
         def in_pytorch() -> Tensor:
-            self.drafter.write_context(tapped, start)
-            return self.drafter.draft(anchor, length, self.block_size, span)
+            drafter.reserve(length)
+            drafter.write_context(tapped, torch.tensor(length - len(tapped)))
+            return drafter.draft(torch.tensor([anchor]), torch.tensor([length]), self.block_size, length)
 
         kernel = self.speedups.kernel
-        hidden = kernel.draft(self.drafter, tapped, int(anchor), self.block_size, in_pytorch) if kernel else in_pytorch()
-        if not self.has_shortlist:
-            return finish(hidden, self.drafter.logits(hidden, self.head), None, *more_inputs)
-        logits, tokens = shortlist_logits(self.drafter, hidden, self.head, rare)
-        return finish(hidden, logits, tokens, *more_inputs)
+        hidden = kernel.draft(drafter, tapped, anchor, self.block_size, in_pytorch) if kernel else in_pytorch()
+        if not self.shortlist:
+            return hidden, drafter.logits(hidden, drafter.target.decoder.head), None
+        return hidden, drafter.logits(hidden, self.shortlist), self.shortlist.tokens[: self.shortlist.count]
 
-    def _head(self) -> Callable[[Tensor], Tensor]:
-        """The one that the target decodes with, or its rows for the shortlist's first ids."""
-        target = self.drafter.target
-        if not self.has_shortlist:
-            return target.decoder.head
-        rows = target.decoder.head.weight[: self.drafter.config.shortlist]
-        if target.kernel:
-            from fast.weights import KernelLinear
+    def _kernel_shortlist(self) -> Any:
+        """With no rare tokens yet."""
+        if not (self.has_shortlist and self.drafter.target.kernel):
+            return None
+        from fast.drafter import KernelShortlist
 
-            return KernelLinear(rows)
-        return partial(F.linear, weight=rows)
+        head = self.drafter.target.decoder.head.weight
+        shortlist = self.speedups.shortlist
+        if shortlist is None or shortlist.head is not head:
+            shortlist = self.speedups.shortlist = KernelShortlist(head, self.drafter.config.shortlist)
+        shortlist.count = shortlist.size
+        return shortlist
 
     def _graphs(self) -> Graphs:
         """The drafter's own, which last for as long as the target's: an edit to the target frees both."""

@@ -3,7 +3,8 @@
 Token ids run roughly from common to rare, so these are the first `size` ids and the tokens of the text.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,10 +37,10 @@ def rare_tokens(size: int, text: Iterable[int]) -> set[int]:
     return {token for token in text if token >= size}
 
 
-def shortlist_logits(drafter: Any, hidden: Tensor, common_head: Callable, rare: Tensor) -> tuple[Tensor, Tensor]:
+def shortlist_logits(drafter: Any, hidden: Tensor, rare: Tensor) -> tuple[Tensor, Tensor]:
     """Logits [slots, n] for the first ids and then for `rare`, where 0 is padding, and the token of each column."""
     size = drafter.config.shortlist
-    common_logits = drafter.logits(hidden, common_head)
+    common_logits = drafter.logits(hidden, partial(F.linear, weight=drafter.target.head.weight[:size]))
     rare_logits = drafter.logits(hidden, PartialHead(rare, drafter.target.head.weight[rare]))
     logits = torch.cat([common_logits, rare_logits.masked_fill(rare == 0, -torch.inf)], dim=1)
     return logits, torch.cat([torch.arange(size, device=rare.device), rare])

@@ -1,36 +1,34 @@
-"""A draft on kernel.c: two calls in place of model.py's two hundred, which take longer than their arithmetic.
+"""A draft on kernel.c: three calls in place of model.py's two hundred, which take longer than their arithmetic.
 
-model.py stays in charge. It makes each text's first draft and every 64th as well, and from the first time that the two
-differ it makes them all. So an edit to it is what runs, and kernel.c need not follow.
+model.py stays in charge. It makes the first draft as well, and another whenever a text is twice as long as any before.
+If the two ever differ, it makes all the rest. So an edit to it is what runs, and kernel.c need not follow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-import model
 from common.graphs import python_effects
 from common.messages import say
 from extensions.dflash2 import BlockConv, Selector
 from extensions.ubtree import EmbeddingSelector
-from fast.kernel import Transformer
+from fast.kernel import Transformer, product
+from model import MLP, Attention, Drafter, Layer, RMSNorm
 from target.check import close
 from target.inspection import is_plain
 
-KNOWN_PARTS = (model.Drafter, model.Layer, model.Attention, model.MLP, model.RMSNorm)
-KNOWN_EXTENSIONS = (BlockConv, Selector, EmbeddingSelector)
-CHECK_INTERVAL = 64  # drafts; an edit may show only in a long text
-FIRST_ROW = torch.zeros(1, dtype=torch.long)
+KNOWN_PARTS = (Drafter, Layer, Attention, MLP, RMSNorm, BlockConv, Selector, EmbeddingSelector)
 
 
 class KernelDraft:
     """Made from a drafter's weights as they are now."""
 
-    def __init__(self, drafter: model.Drafter) -> None:
+    def __init__(self, drafter: Drafter) -> None:
         self.transformer: Transformer | None = None
-        self.drafts = 0  # of this text
-        if not is_plain(drafter, [*KNOWN_PARTS, *KNOWN_EXTENSIONS]):
+        self.checked_length = 0  # of the longest context on which model.py has agreed
+        self.first_row = torch.zeros(1, dtype=torch.long)
+        if not is_plain(drafter, KNOWN_PARTS):
             self._give_way("the drafter has a hook, or a layer of another kind")
             return
         try:
@@ -39,15 +37,13 @@ class KernelDraft:
             self._give_way("the drafter's layers have other parts or shapes than the kernel's")
 
     def draft(
-        self, drafter: model.Drafter, tapped: Tensor, anchor: int, block_size: int, plain: Callable[[], Tensor]
+        self, drafter: Drafter, tapped: Tensor, anchor: int, block_size: int, plain: Callable[[], Tensor]
     ) -> Tensor:
         """Cache the states [n, K*H] that end the context, and return the slots' hidden states. So does `plain`."""
         if not self.transformer:
             return plain()
-        is_checked = self.drafts % CHECK_INTERVAL == 0
-        self.drafts += 1
-        hidden = _draft(self.transformer, drafter, tapped, anchor, block_size)
-        if not is_checked:
+        hidden = self._run(self.transformer, drafter, tapped, anchor, block_size)
+        if drafter.cache.length < 2 * self.checked_length:
             return hidden
 
         with python_effects(list(drafter.modules())) as effects:
@@ -56,14 +52,31 @@ class KernelDraft:
             self._give_way(effects[0])
         elif not close(hidden, expected, tolerance=1e-4):
             self._give_way("model.py's draft differs from the kernel's")
+        self.checked_length = drafter.cache.length
         return expected
+
+    def _run(self, transformer: Transformer, drafter: Drafter, tapped: Tensor, anchor: int, size: int) -> Tensor:
+        """The block is a tree in which each node may see all the others. Its keys and values land past the context."""
+        config = drafter.config
+        length = drafter.cache.length
+        cache = drafter.reserve(length + size).flatten(0, 2)[None]
+        positions = torch.arange(length - len(tapped), length + size)[None]
+        transformer.write_context(tapped.float().contiguous()[None], positions[:, :-size], cache, self.first_row)
+
+        tokens = torch.tensor([anchor] + [config.mask_token_id] * (size - 1))
+        x = drafter.target.embedding.weight.index_select(0, tokens).float()
+        if config.input_embedding_scale != 1:
+            x *= config.input_embedding_scale
+        sees_all = torch.ones(size, size, dtype=torch.bool)
+        transformer.tree_pass(x[None], positions[:, -size:], sees_all, cache, self.first_row)
+        return x[1:]
 
     def _give_way(self, reason: str) -> None:
         say(f"Drafting with PyTorch, which is slower: {reason}")
         self.transformer = None
 
 
-def _describe(drafter: model.Drafter) -> Transformer:
+def _describe(drafter: Drafter) -> Transformer:
     size = drafter.config.head_dim
     frequencies = drafter.frequencies[size // 2 :]
     transformer = Transformer(drafter.config, size, frequencies, drafter.rope_gain, drafter.norm)
@@ -73,17 +86,22 @@ def _describe(drafter: model.Drafter) -> Transformer:
     return transformer
 
 
-def _draft(transformer: Transformer, drafter: model.Drafter, tapped: Tensor, anchor: int, block_size: int) -> Tensor:
-    """The block is a tree in which each node may see all the others. Its keys and values land past the context."""
-    config = drafter.config
-    length = drafter.cache.length
-    cache = drafter.reserve(length + block_size).flatten(0, 2)[None]
-    context_positions = torch.arange(length - len(tapped), length)
-    transformer.write_context(tapped.float().contiguous()[None], context_positions[None], cache, FIRST_ROW)
+class KernelShortlist:
+    """The head's rows for the first `size` ids, followed by those of a text's rare tokens, so that one product does."""
 
-    tokens = torch.tensor([anchor] + [config.mask_token_id] * (block_size - 1))
-    x = drafter.target.embedding.weight.index_select(0, tokens).float() * config.input_embedding_scale
-    positions = torch.arange(length, length + block_size)
-    sees_all = torch.ones(block_size, block_size, dtype=torch.bool)
-    transformer.tree_pass(x[None], positions[None], sees_all, cache, FIRST_ROW)
-    return x[1:]
+    def __init__(self, head: Tensor, size: int) -> None:
+        self.head = head
+        self.size = size
+        self.rows = torch.empty_like(head)  # takes memory only as far as it is filled
+        self.rows[:size] = head[:size]
+        self.tokens = torch.arange(len(head))  # of each row
+        self.count = size  # of the rows in use
+
+    def add(self, rare: Iterable[int]) -> None:
+        for token in rare:
+            self.rows[self.count] = self.head[token]
+            self.tokens[self.count] = token
+            self.count += 1
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return product(hidden.float().contiguous(), self.rows[: self.count]).to(hidden.dtype)

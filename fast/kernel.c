@@ -248,7 +248,7 @@ INLINE void multiply_tile(long format, long tokens, const char *weight, const fl
 INLINE void multiply_tiles(long format, Linear linear, Range range, const float *x, long tokens, float *y) {
     const char *weight = linear.weight;
     long row_bytes = linear.inputs * size_of(format);
-    long groups = divide_up(tokens, TILE);
+    long groups = max(1, divide_up(tokens, TILE));
     for (long panel = range.first; panel < range.end; panel += PANEL) {
         long end = min(panel + PANEL, range.end);
         Prefetch ahead = {weight + end * row_bytes, 0};

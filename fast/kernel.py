@@ -77,7 +77,7 @@ def library() -> ctypes.CDLL:
         function.restype = c_bool
 
     # PyTorch brings an OpenMP runtime, whatever our compiler has. GCC's and LLVM's both start threads by this name.
-    start_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start_threads = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
     c_void_p.in_dll(kernel, "on_torch_threads").value = ctypes.cast(start_threads, c_void_p).value  # type: ignore[arg-type]
 
     x, weight = torch.rand(2, 23, 41, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
@@ -200,7 +200,9 @@ class Transformer:
             x=_address(x, torch.float32, batch, nodes, width),
             positions=_address(positions, torch.int64, batch, nodes),
             rows=_address(rows, torch.int64, batch),
-            cache=_address(cache, torch.float32, len(cache), model.depth * 2 * model.kv_heads, capacity, model.head_size),
+            cache=_address(
+                cache, torch.float32, len(cache), model.depth * 2 * model.kv_heads, capacity, model.head_size
+            ),
             batch=batch,
             nodes=nodes,
             capacity=capacity,

@@ -1,14 +1,18 @@
 """The target on kernel.c: the whole pass if its layers are Llama's, and else the products of its linear layers."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from common.devices import cpu_has
+from common.messages import Refusal
 from fast.build import NoKernel
 from fast.kernel import Transformer, library, narrowest
-from fast.weights import FAMILIES, KernelLinear
+from fast.weights import FAMILIES, KernelLinear, has_native_products
 from target.attention import KVCache, Rows, TreePass
 from target.check import Reference, tree_pass_agrees
 from target.decoder import Decoder
@@ -25,11 +29,17 @@ class KernelTarget:
         self.model = model
         self.linears: dict[nn.Module, KernelLinear] = {}  # by the layer that each stands for
         self.transformer: Transformer | None = None
+        dtype = model.head.weight.dtype
+        self.wins_on_documents = not has_native_products(dtype)
+        has_matrix_unit = has_native_products(dtype) and cpu_has("amx_bf16")  # which prompts and batches should use
         config = model.body.config
+        is_llama = config.model_type in FAMILIES and config.hidden_act == "silu"
         try:
-            if config.model_type in FAMILIES and config.hidden_act == "silu" and is_plain(model.body, [KernelLinear]):
+            if is_llama and is_plain(model.body, [KernelLinear]) and not has_matrix_unit:
                 self.transformer = _describe(model.body, plain)
             agrees = tree_pass_agrees(self.decoder(), model)
+        except Refusal:
+            raise
         except (ValueError, RuntimeError, AttributeError) as error:  # the model has been given other parts or shapes
             raise NoKernel(f"{DIFFERS} ({error})") from error
         if not agrees:
@@ -43,6 +53,19 @@ class KernelTarget:
         decoder.head = head
         self._swap_linears(decoder.body)
         return decoder
+
+    @torch.inference_mode()
+    def run_document(self, tokens: Tensor, layer_ids: Sequence[int]) -> Tensor:
+        """The tapped states and the last ones, side by side as [T, (K+1)*H]."""
+        decoder = self._document_decoder
+        decoder.layer_ids = layer_ids
+        decoder.reserve(len(tokens))
+        chunks = [torch.cat([decoder.tree.tapped[0], hidden], dim=-1) for hidden in decoder.prefill(tokens)]
+        return torch.cat(chunks)
+
+    @cached_property
+    def _document_decoder(self) -> Decoder:
+        return self.decoder()
 
     def _swap_linears(self, module: nn.Module) -> None:
         for name, child in module.named_children():
@@ -92,10 +115,13 @@ class KernelDecoder(Decoder):
         shape = (rows, model.depth * 2 * model.kv_heads, 0, model.head_size)
         self.attention = [UnfilledCache(head.weight.new_empty(shape, dtype=torch.float32))]
         self.recurrent = []
+        self.files = {part.file for part in body.modules() if isinstance(part, KernelLinear) and part.file}
 
     def forward(
         self, tokens: Tensor, positions: Tensor, ancestors: Tensor, rows: Rows, span: int, start: int | None = None
     ) -> Tensor:
+        for file in self.files:
+            file.check()
         tree = TreePass(positions.contiguous(), ancestors, rows, span, start)
         embeddings = self.body.embed_tokens(tokens)
         x = embeddings.float()

@@ -87,10 +87,12 @@ class Target(TargetInfo):
         self._model = model
 
     def _widen(self) -> None:
-        """Make ordinary layers of any that were left in 16 bits for the kernel."""
-        for layer in self._model.modules():
-            if hasattr(layer, "widen"):
-                layer.widen()
+        for layer in self._narrow_layers():
+            layer.widen()
+
+    def _narrow_layers(self) -> list[Any]:
+        """Those that were left in 16 bits for the kernel. Nobody can have edited them, as `model` widens them."""
+        return [layer for layer in self._model.modules() if hasattr(layer, "widen")]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy adopts its own model when it is first used. What was made from this one holds addresses."""
@@ -141,22 +143,24 @@ class Target(TargetInfo):
 
     def _model_checksums(self) -> tuple:
         """Numbers that change with the model. A graph also needs each weight to stay where it is."""
-        tensors = [*self._model.parameters(), *self._model.buffers()]
+        narrow = {layer.weight for layer in self._narrow_layers()}
+        tensors = [tensor for tensor in (*self._model.parameters(), *self._model.buffers()) if tensor not in narrow]
         addresses = [tensor.data_ptr() for tensor in tensors if tensor.is_cuda and is_ordinary(tensor)]
         with without_cudnn(self.device):
             return outline(self._model), weights_checksum(tensors), addresses
 
-    def _follow_changes(self) -> bool:
-        """Renew whatever was made from the model, the caches included, if it has changed. Returns whether it had."""
-        if self._model_checksums() == self._checksums:
-            return False
-        self._checksums = ()  # until the check has passed
-        self._adopt()
-        return True
+    def _follow_changes(self) -> None:
+        """Renew whatever was made from the model, the caches included, if it has changed."""
+        if self._model_checksums() != self._checksums:
+            self._checksums = ()  # until the check has passed
+            self.sequence += 1
+            self._adopt()
 
     @cached_property
     def identity(self) -> str:
         """What the target is, wherever it lies and whether it runs in fp32 or bf16."""
+        for layer in self._narrow_layers():
+            layer.check_file()
         held = {*self.body.parameters(), *self._model.get_output_embeddings().parameters()}
         return digest(held)
 
@@ -185,11 +189,14 @@ class Target(TargetInfo):
         states: list[Any] = [kept.get(document.tolist()) if kept else None for document in documents]
 
         missing = [i for i, known in enumerate(states) if known is None]
+        if missing and self.kernel:  # it has copies of the weights, which an edit would leave behind
+            with lock_of(self):
+                self._follow_changes()
         for group in self._group_by_length(missing, sizes):
             padded = pad_sequence([documents[i] for i in group], batch_first=True)  # on the right: no mask is needed
-            with lock_of(self), without_cudnn(self.device), closing(Taps(self.body, layer_ids)) as taps:
-                hidden = self.body(input_ids=padded.to(self.device), use_cache=False).last_hidden_state
-            for i, both in zip(group, torch.cat([taps.take(hidden), hidden], dim=-1), strict=True):
+            with lock_of(self):
+                made = self._run_documents(padded.to(self.device), layer_ids)
+            for i, both in zip(group, made, strict=True):
                 states[i] = both[: sizes[i]]
                 if kept:
                     kept.add(documents[i].tolist(), states[i])
@@ -199,6 +206,14 @@ class Target(TargetInfo):
         tapped = torch.cat([each[:, :tapped_width] for each in states])
         last = torch.cat([each[:, tapped_width:] for each in states])
         return tapped[None], last[None]
+
+    def _run_documents(self, documents: Tensor, layer_ids: Sequence[int]) -> Tensor:
+        """For documents [B, T]: the tapped states and the last ones, side by side as [B, T, (K+1)*H]."""
+        if self.kernel and self.kernel.wins_on_documents:
+            return torch.stack([self.kernel.run_document(document, layer_ids) for document in documents])
+        with without_cudnn(self.device), closing(Taps(self.body, layer_ids)) as taps:
+            hidden = self.body(input_ids=documents, use_cache=False).last_hidden_state
+        return torch.cat([taps.take(hidden), hidden], dim=-1)
 
     def _group_by_length(self, documents: list[int], sizes: list[int]) -> list[list[int]]:
         """The documents of each pass. A GPU would rather pad by a quarter than launch another."""
@@ -213,8 +228,7 @@ class Target(TargetInfo):
     def batch_decoder(self, rows: int) -> Decoder:
         """One with caches of its own."""
         with lock_of(self):
-            if self._follow_changes():
-                self.sequence += 1
+            self._follow_changes()
             return self.kernel.decoder(rows) if self.kernel else Decoder(self._reference, rows)
 
     # -----------------------------------------------------------------------------------------------------------------
@@ -228,8 +242,9 @@ class Target(TargetInfo):
 
         Up to `reuse` first tokens are not run again, if the last sequence began with them.
         """
-        self.sequence += 1
+        sequence = self.sequence + 1  # by one, whether or not the model has changed
         self._follow_changes()
+        self.sequence = sequence
         self.decoder.reserve(capacity_for(len(prompt_ids)))
         self.decoder.layer_ids = tuple(layer_ids)
         tapped = []

@@ -9,7 +9,7 @@ from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
 
 import model
 from ddtree import generate, make_method
-from target import Target, x86
+from target import Target
 
 PROMPT = random_ids(11)
 
@@ -64,18 +64,17 @@ def test_decoding_follows_an_edit_made_between_two_texts(learnt, edit):
     drafter = copy.deepcopy(trained, {id(trained.target): trained.target})
     assert passes(drafter, answer) == 5
     EDITS[edit](drafter)
-    assert passes(drafter, answer) == passes(drafter.train(), answer) > 10  # nothing is packed in training mode
+    assert passes(drafter, answer) == passes(drafter.train(), answer) > 10  # in training mode, model.py drafts
 
 
-def test_packed_copies_last_for_as_long_as_the_weights(learnt):
+def test_the_kernels_copies_last_for_as_long_as_the_weights(learnt):
     drafter = learnt[0]
 
-    def packed():
+    def transformer():
         method = make_method(drafter.target, drafter, "chain", 0)
         method.prepare()
-        return method.runner.speedups.packed
+        return method.runner.speedups.kernel.transformer
 
-    before = packed()
+    before = transformer()
     passes(*learnt)
-    assert packed() is before
-    assert len(packed().forwards) == (15 if x86.can_pack(drafter.fc.weight) else 0)
+    assert before and transformer() is before

@@ -9,7 +9,7 @@ LADDER = [  # each may import its own rung and those below
     "train sample bench",
     "training",
     "evaluation",
-    "ddtree extensions",
+    "ddtree extensions fast",
     "model",
     "checkpoint data",
     "target",
@@ -39,7 +39,8 @@ def faults_in(root):
             continue
         for module in imports_of(path):
             is_above = RUNG.get(module.split(".")[0], RUNG[top]) < RUNG[top]
-            if is_above and not (top == "model" and module in OF_THE_MODEL):
+            switches_on_fast = top == "target" and module.startswith("fast.")
+            if is_above and not switches_on_fast and not (top == "model" and module in OF_THE_MODEL):
                 yield f"{path.name} imports {module}"
 
 

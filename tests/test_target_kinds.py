@@ -22,10 +22,10 @@ from tiny import (
 )
 from torch._subclasses import FakeTensorMode
 
-from common.devices import pick_device, pick_dtype
+from common.devices import cpu_has, pick_device, pick_dtype
 from common.messages import Refusal
 from ddtree import generate
-from target import Target, fast, x86
+from target import Target
 from target.batch import Batch
 from target.info import read_info
 from target.stops import find_stop_ids
@@ -98,15 +98,14 @@ def test_the_check_tells_rounding_from_state_outside_attention(dtype, tmp_path):
         Target(model)
 
 
-def test_a_fast_path_that_is_slightly_wrong_is_left(base, monkeypatch, capsys):
-    target = Target.from_pretrained(base, "cpu")
-    if not x86.can_pack(target.head.weight):
-        pytest.skip("needs an x86 CPU")
-    packed = fast.packed
-    monkeypatch.setattr(fast, "packed", lambda weight, *rest, **more: packed(weight * 1.001, *rest, **more))
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_fast_path_that_is_slightly_wrong_is_left(family, tmp_path, monkeypatch, capsys):
+    for module in ("kernel", "target"):
+        monkeypatch.setattr(f"fast.{module}.narrowest", lambda weight: weight.detach() * 1.001)
+    target = Target.from_pretrained(save_target(tmp_path, family), "cpu")
     logits = target.model(torch.tensor([PROMPT])).logits[0, -1:]
     torch.testing.assert_close(target.prefill(PROMPT)[0], logits, atol=1e-4, rtol=0)
-    assert "its own, which is slower" in capsys.readouterr().err
+    assert "Decoding with PyTorch, which is slower" in capsys.readouterr().err
 
 
 def test_a_model_without_values_can_be_a_target(base):
@@ -192,8 +191,6 @@ def damage_checkpoint(folder, how):
     file = folder / "model.safetensors"
     if how == "overwritten":
         overwrite_in_place(folder)
-    elif how == "truncated":
-        file.write_bytes(b"")
     elif how == "deleted":
         file.unlink()
     else:
@@ -206,20 +203,6 @@ def test_a_loaded_target_does_not_depend_on_its_files(how, folder):
     target = Target.from_pretrained(folder, "cpu")
     damage_checkpoint(folder, how)
     assert decode_plainly(target) == expected
-
-
-@pytest.mark.skipif(not x86.can_pack(torch.empty(0)), reason="needs an x86 CPU")
-@pytest.mark.parametrize("how", ["overwritten", "truncated", "replaced", "deleted"])
-def test_weights_left_on_disk_are_never_read_from_a_file_that_has_changed(how, folder, monkeypatch):
-    monkeypatch.setattr("target.info.LARGE", 0)
-    unused, packed, loaded = (Target.from_pretrained(folder, "cpu") for _ in range(3))
-    expected = decode_plainly(packed)
-    loaded.load_weights()
-    damage_checkpoint(folder, how)
-    for use in (lambda: decode_plainly(unused), lambda: packed.model, lambda: packed.identity):
-        with pytest.raises(Refusal, match="changed or deleted"):
-            use()
-    assert decode_plainly(packed) == decode_plainly(loaded) == expected
 
 
 @pytest.mark.parametrize(
@@ -317,7 +300,7 @@ def test_a_quantised_multimodal_checkpoint_keeps_the_layers_that_it_lists_unquan
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scheme", ["nf4", "nf4 with the head", "int8", "compressed-tensors"])
-def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatch):
+def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys):
     sizes = dict(hidden_size=128, intermediate_size=128, head_dim=32, vocab_size=288)  # NF4's bf16 kernel takes 32s
     base = save_target(tmp_path / "base", **sizes, initializer_range=0.1)
     if scheme == "compressed-tensors":
@@ -327,13 +310,13 @@ def test_a_quantised_checkpoint_is_a_target(scheme, tmp_path, capsys, monkeypatc
         settings = dict(load_in_8bit=True) if scheme == "int8" else dict(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         config = transformers.BitsAndBytesConfig(**settings, llm_int8_skip_modules=[] if "head" in scheme else None)
         load(base, quantization_config=config, device_map="cpu").save_pretrained(tmp_path)
-    monkeypatch.setattr("target.decoder.speed_up", lambda *_: pytest.fail("a quantised model was packed"))
     target = Target.from_pretrained(tmp_path, "cpu")
+    assert not target.kernel
     notices = capsys.readouterr().err
     assert ("the text may differ" in notices) == (scheme == "int8")
     is_full_size = target.body.layers[0].mlp.up_proj.weight.is_floating_point()
     assert ("as much memory as the unquantised" in notices) == is_full_size == (scheme == "compressed-tensors")
-    rounds_logits = "head" in scheme and x86.cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
+    rounds_logits = "head" in scheme and cpu_has("avx512_bf16")  # there bitsandbytes multiplies in bf16
     answer = assert_decodes_writes_and_teaches(target, 2e-2 if rounds_logits else 1e-4)
     assert target.identity == Target.from_pretrained(tmp_path, "cpu").identity
     overwrite_in_place(tmp_path)
