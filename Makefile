@@ -13,8 +13,7 @@ sample: .venv/.runtime
 
 # Train a drafter on this machine, decode with it and measure it. A second call carries on where the first stopped.
 demo: .venv/.runtime
-	$(BIN)/python train.py config/cpu.py --out_dir=out-demo \
-		$(if $(wildcard out-demo/state/progress.json),--init_from=resume,--overwrite=True)
+	$(BIN)/python train.py config/cpu.py --out_dir=out-demo $(if $(wildcard out-demo/state/progress.json),--init_from=resume)
 	$(BIN)/python sample.py --out_dir=out-demo --prompt="Write a Python function that reverses a string."
 	$(BIN)/python bench.py --out_dir=out-demo --max_new_tokens=64 --tree_budget=auto --methods=plain,lookup,all --baselines=False
 

@@ -1,4 +1,4 @@
-"""Config files and --key=value override a script's globals, from left to right.
+"""Config files override a script's globals, and --key=value overrides both.
 
     python train.py config/cpu.py --max_iters=100 --target_layer_ids=[1,8,15]
 
@@ -14,7 +14,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace, UnionType
@@ -35,9 +35,9 @@ FLAG = "the command line"  # the origin of a setting that no config file gave
 class Settings(SimpleNamespace):
     """A script's settings, as attributes. The script itself is the one list of their names and types."""
 
-    _defaults: dict[str, Any]  # as they are written in the script
-    _base: dict[str, Any]  # the values before any flag or config file was applied
+    _files: list[str]  # the config files that were given
     _origins: dict[str, str]  # for each setting that was given: FLAG, or the config file
+    _without_flags: dict[str, Any]  # the values that the settings would have had with no flag
 
     def but(self, **changes: Any) -> "Settings":
         """A copy with these changes, as if flags had made them."""
@@ -47,9 +47,6 @@ class Settings(SimpleNamespace):
     def update(self, changes: dict[str, Any]) -> None:
         vars(self).update(changes)
 
-    def default(self, name: str) -> Any:
-        return self._defaults[name]
-
     def origin(self, name: str) -> str | None:
         """FLAG or the config file that last set the setting, if any did."""
         return self._origins.get(name)
@@ -58,9 +55,19 @@ class Settings(SimpleNamespace):
         """Whether a flag or a config file has set any of these."""
         return any(name in self._origins for name in names)
 
-    def undo_file(self, file: str) -> None:
-        """Take back all that a config file has set."""
-        self.update({name: self._base[name] for name, origin in self._origins.items() if origin == file})
+    def has_config_file(self) -> bool:
+        return bool(self._files)
+
+    def changed_by_flags(self) -> dict[str, Any]:
+        """Each setting that a flag has changed, with the value that it had before."""
+        flagged = {name: value for name, value in self._without_flags.items() if self.origin(name) == FLAG}
+        return {name: value for name, value in flagged.items() if value != getattr(self, name)}
+
+    def refuse_unused(self, unused: Mapping[str, str]) -> None:
+        """Refuse a flag that changes one of these settings. Each comes with the reason why nothing would read it."""
+        for name in self.changed_by_flags():
+            if name in unused:
+                raise Refusal(f"--{name} would have no effect, as {unused[name]}: leave it out, or change that")
 
     def stored(self) -> dict[str, Any]:
         """The settings that JSON can hold."""
@@ -68,38 +75,37 @@ class Settings(SimpleNamespace):
         return {name: value for name, value in vars(self).items() if name[0] != "_" and isinstance(value, plain)}
 
 
-class Unset(NamedTuple):
-    """A default that leaves a setting for the script to choose. Until the script does, the setting has its fallback."""
-
-    fallbacks: dict[str, Any]  # by the setting's name
+def as_flags(values: Mapping[str, Any]) -> str:
+    """As a shell takes them, so a list has no spaces."""
+    return " ".join(f"--{name}={value}".replace(", ", ",") for name, value in values.items())
 
 
 def run(
     main: Callable[[Settings], None],
     script: dict[str, Any],
     also: str | None = None,
-    base: Callable[[Settings], dict[str, Any]] | None = None,
+    stored: Callable[[Settings], dict[str, Any]] | None = None,
     spare: str = "tree_budget, or use a shorter prompt",
 ) -> None:
     """Apply the command line to the script's globals, and call `main(settings)`.
 
-    `also` names another script whose settings this one takes too. `base(settings)` gives values to start from in place
-    of the defaults. `spare` names the settings to lower when memory runs out.
+    `also` names another script whose settings this one takes too. `stored(settings)` gives the settings of a run
+    that resumes. `spare` names the settings to lower when memory runs out.
     """
     with as_a_command(spare):
         scripts = [script]
         if also:
             scripts.insert(0, runpy.run_path(str(Path(__file__).parent / also)))
         settings = configure(scripts, sys.argv[1:])
-        start = base(settings) if base else {}
-        if start:
-            settings = configure(scripts, sys.argv[1:], start)
+        resumed = stored(settings) if stored else {}
+        if resumed:
+            settings = configure(scripts, sys.argv[1:], resumed)
         script.update({name: value for name, value in vars(settings).items() if name in script})
         main(settings)
 
 
-def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str, Any] | None = None) -> Settings:
-    """The scripts' defaults, then the values in `base`, then the arguments."""
+def configure(scripts: Sequence[dict], arguments: Sequence[str], stored: dict[str, Any] | None = None) -> Settings:
+    """The scripts' defaults, then the config files in order, then the `stored` settings of a run, then the flags."""
     declared = {name: each for script in scripts for name, each in declarations(script).items()}
     if "--help" in arguments or "-h" in arguments:
         _print_help(scripts[-1]["__doc__"], declared)
@@ -111,9 +117,10 @@ def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str,
             raise Refusal(f"{where}: there is no setting {name}. Did you mean {nearest}? --help lists them all")
         return declared[name].kind
 
-    start = {name: each.value for name, each in declared.items()} | (base or {})
-    values = dict(start)
+    values = {name: each.value for name, each in declared.items()}
     origins: dict[str, str] = {}
+    flags: dict[str, Any] = {}
+    files = []
     for argument in arguments:
         if argument.startswith("-"):
             name, equals, text = argument.lstrip("-").partition("=")
@@ -121,25 +128,28 @@ def configure(scripts: Sequence[dict], arguments: Sequence[str], base: dict[str,
             kind = kind_of(name, FLAG)
             if not equals and kind is not bool:
                 raise Refusal(f"{argument} needs a value: write --{name}=VALUE")
-            values[name] = checked(name, parse(text, kind), kind) if equals else True
-            origins[name] = FLAG
+            flags[name] = checked(name, parse(text, kind), kind) if equals else True
             continue
-        for name, value in _read_config_file(argument, values).items():
-            value = checked(name, value, kind_of(name, argument))
-            if origins.get(name) == FLAG and value != values[name] and not base:  # with a base, this is a second pass
-                say(f"{argument} overrides --{name} with {value!r}. To keep the flag, put it after that file")
-            values[name] = value
+        files.append(argument)
+        for name, value in _read_config_file(argument, values | flags).items():
+            values[name] = checked(name, value, kind_of(name, argument))
             origins[name] = argument
-    defaults = {name: each.default for name, each in declared.items()}
-    return Settings(**values, _defaults=defaults, _base=start, _origins=origins)
+
+    stored = {name: value for name, value in (stored or {}).items() if name in declared}
+    kept = {name: stored[name] for name in origins if name in stored and stored[name] != values[name]}
+    kept = {name: value for name, value in kept.items() if name not in flags}
+    if kept:
+        say(f"The run keeps its own {as_flags(kept)}: only a flag changes a stored setting, and no config file does")
+    values |= stored
+    origins |= dict.fromkeys(flags, FLAG)
+    return Settings(**values | flags, _files=files, _origins=origins, _without_flags=values)
 
 
 def _print_help(docstring: str, declared: dict[str, "Declaration"]) -> None:
     print(docstring)
     for name, each in declared.items():
         flag = f"--{name}={each.value!r}"
-        note = "(fitted) " if isinstance(each.default, Unset) else ""
-        print(f"  {flag:42} {note}{each.comment}")
+        print(f"  {flag:42} {each.comment}")
 
 
 def _read_config_file(name: str, current: dict[str, Any]) -> dict[str, Any]:
@@ -169,8 +179,7 @@ PATHS = ("target", "drafter", "init_from", "out_dir", "data", "eval_data", "prom
 
 
 class Declaration(NamedTuple):
-    default: Any  # as it is written
-    value: Any  # the default, or its fallback if that is Unset
+    value: Any  # the default
     kind: Any  # the type of the values that the setting takes
     comment: str
 
@@ -178,7 +187,6 @@ class Declaration(NamedTuple):
 def declarations(script: dict[str, Any]) -> dict[str, Declaration]:
     """Python has already run the script, so its source gives only the names, annotations and comments."""
     source = Path(script["__file__"]).read_text(encoding="utf-8-sig")
-    fallbacks = next((value.fallbacks for value in script.values() if isinstance(value, Unset)), {})
     declared = {}
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -191,15 +199,11 @@ def declarations(script: dict[str, Any]) -> dict[str, Declaration]:
             default = script[name]
             if not (name.islower() and is_setting(name, default)):
                 continue
-            if isinstance(default, Unset) and name not in fallbacks:
-                raise Refusal(f"nothing chooses {name}: give it a value in {Path(script['__file__']).name}")
-            example = fallbacks.get(name, default)
             if isinstance(statement, ast.AnnAssign):
                 kind = eval(ast.unparse(statement.annotation), script)
             else:
-                kind = Any if example is None else type(example)
-            value = example if isinstance(default, Unset) else checked(name, default, kind)
-            declared[name] = Declaration(default, value, kind, comment)
+                kind = Any if default is None else type(default)
+            declared[name] = Declaration(checked(name, default, kind), kind, comment)
     return declared
 
 

@@ -163,7 +163,8 @@ class DrafterConfig:
             is_same = self.target in (None, target.name)
         if not is_same:
             other = "with other weights than it has now" if self.target == target.name else f"not for {target.name}"
-            say(f"The drafter was trained for {self.target}, {other}: the text is exact, but tau may be lower")
+            own = self.target or "another target"
+            say(f"The drafter was trained for {own}, {other}: the text is exact, but tau may be lower")
 
     def rope(self, device: torch.device) -> tuple[Tensor, float]:
         """RoPE's frequencies, and the gain on its cosines and sines."""

@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from checkpoint.config import DrafterConfig
 from checkpoint.engines import engine_notes
+from checkpoint.folder import DRAFTER_FILES, drafter_folder, holds, local_target
 from common.files import read_tensors, safetensors_paths, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
 
@@ -28,7 +29,9 @@ def read_config(name_or_dir: str | Path) -> DrafterConfig:
     try:
         if _find(name_or_dir, "mask_embedding.pt"):
             raise Refusal("it learnt its mask token in mask_embedding.pt, which nanodflash does not read: use another")
-        return DrafterConfig.from_json(json.loads(path.read_text(encoding="utf-8-sig")))
+        config = DrafterConfig.from_json(json.loads(path.read_text(encoding="utf-8-sig")))
+        config.target = config.target or local_target(path.parent)
+        return config
     except Refusal as error:
         raise Refusal(f"cannot load the drafter {name_or_dir}: {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -38,7 +41,7 @@ def read_config(name_or_dir: str | Path) -> DrafterConfig:
 def weight_files(name_or_dir: str | Path) -> list[str]:
     """The drafter's safetensors files, which are downloaded if it is on the hub."""
     try:
-        files = safetensors_paths(_locate(name_or_dir))
+        files = safetensors_paths(locate(name_or_dir))
     except OSError as error:
         raise NotFound(f"cannot find the weights of {name_or_dir} ({error}): {NO_DRAFTER}") from error
     except (ValueError, KeyError) as error:
@@ -86,9 +89,11 @@ def write_drafter(
     weights: dict[str, Tensor],
     family: str | None,
     dtype: torch.dtype | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Both files are written whole before either replaces an old one. `family` is the target's model_type."""
-    folder = Path(folder).expanduser()
+    folder = drafter_folder(Path(folder).expanduser())
+    _check_free(folder, overwrite)
     weights = {  # copies, since safetensors refuses tied weights
         name: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True)
         for name, tensor in weights.items()
@@ -112,17 +117,26 @@ def write_drafter(
             say(note)
 
 
-def _locate(name_or_dir: str | Path) -> str:
+def _check_free(folder: Path, overwrite: bool) -> None:
+    config_file = folder / "config.json"
+    if holds(config_file, b'"model_type"') and not holds(config_file, b"DFlash"):
+        raise Refusal(f"{folder} holds a model that is not a drafter: save to another folder")
+    for name in DRAFTER_FILES:
+        if (folder / name).exists() and not overwrite:
+            raise Refusal(f"{folder} already has a {name}: save to another folder, or give overwrite=True")
+
+
+def locate(name_or_dir: str | Path) -> str:
     """A folder or a hub name. A bundled drafter, such as pretrained/smollm2-135m, is found from any folder."""
     path = Path(name_or_dir).expanduser()
     if not path.exists() and path.parent == Path("pretrained") and (ROOT / path).is_dir():
         return str(ROOT / path)
-    return str(path)
+    return str(drafter_folder(path))
 
 
 def _find(name_or_dir: str | Path, file: str) -> Path | None:
     try:
-        found = cached_file(_locate(name_or_dir), file, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(locate(name_or_dir), file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError):
         return None
     return Path(found) if found else None

@@ -4,15 +4,21 @@ from pathlib import Path
 
 from checkpoint.config import DrafterConfig
 from checkpoint.files import ROOT, read_config
-from common.messages import Refusal, say
+from checkpoint.folder import DRAFTER_FILES, drafter_folder, has_run
+from common.messages import NotFound, Refusal, say
 from target.info import TargetInfo, read_info
 
 BUNDLED = ROOT / "pretrained" / "smollm2-135m"
 
 
 def default_drafter(out_dir: str) -> str:
-    """The drafter in out_dir, or the bundled one if the default out_dir is empty. Any other empty one is a slip."""
-    if out_dir != "out" or Path(out_dir, "config.json").exists() or Path(out_dir, "model.safetensors").exists():
+    """The drafter in out_dir, or the bundled one if no run has begun in the default out_dir."""
+    out = Path(out_dir)
+    if any((drafter_folder(out) / name).exists() for name in DRAFTER_FILES):
+        return out_dir
+    if has_run(out):
+        raise NotFound(f"the run in {out} has exported no drafter yet: let train.py finish it, or give --drafter")
+    if out_dir != "out":  # a slip, which the loader reports
         return out_dir
     say(f"There is no drafter in {out_dir}/, so this is the bundled one, for SmolLM2-135M-Instruct")
     return str(BUNDLED)

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +20,17 @@ def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
     with file.open(mode) as stream:
         stream.writelines(pieces)
     _sync(file)
+
+
+def write_private(file: Path, text: str) -> None:
+    """Replace the file in one piece, with one that only its owner can read."""
+    with NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.", delete=False) as stream:
+        draft = Path(stream.name)
+    try:
+        write_synced(draft, [text.encode(errors="surrogateescape")])
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -8,6 +8,7 @@ target_layer_ids = [1, 9, 17, 25, 33]
 regenerate = True  # the drafter learns the target's own answers
 conversations = 50_000  # with no data
 max_new_tokens = 2048
+thinking = 0.0  # as in the paper; for a server that leaves thinking on, give 0.5
 write_batch_size = 64
 
 layers = 5

@@ -1,4 +1,5 @@
-# config/dflash.py with what wins in small trials:  torchrun --nproc_per_node=8 train.py config/dflash2.py
+# config/dflash.py with thinking, and with what wins in small trials:
+#   torchrun --nproc_per_node=8 train.py config/dflash2.py
 # Those wins are from a 135M target on a CPU: see docs/recipes.md.
 
 target = "Qwen/Qwen3-8B"

@@ -5,20 +5,21 @@ import ast
 from scripts import ROOT
 
 from configurator import assigned
-from training.fit import FIT
 
-OTHERS = dict(
-    fit=True, seed=0, data=None, regenerate=False, temperature=0.0, thinking=0.0, mask_token_id=None, noise_start=0.0,
-    noise_end=0.0, recompute=True, max_iters=None, max_minutes=None, eval_interval=None, eval_data=None,
-    tree_budget=16, export="best", wandb_project=None,
+PLAIN = dict(  # to give as flags, so none of them is one that another setting can switch off
+    seed=0, data=None, regenerate=False, conversations=2000, max_new_tokens=512, temperature=0.0, thinking=0.5,
+    block_size=16, layers=5, sliding_layers=0, target_layer_ids=None, mask_token_id=None, intermediate_size=None,
+    selector_rank=0, shortlist=0, max_anchors=512, dpace=False, kl_weight=0.0, cap_weight=0.0, noise_start=0.0,
+    noise_end=0.0, pack_length=None, rows_per_step=32, recompute=True, keep_gib=0.0, optimizer="adamw",
+    learning_rate=6e-4, warmup=0.04, weight_decay=0.0, max_iters=None, max_minutes=None, eval_interval=None,
+    eval_data=None, eval_prompts=32, eval_tokens=128, tree_budget=16, wandb_project=None,
 )  # fmt: skip
-PLAIN = FIT.fallbacks | OTHERS  # to give as flags
 
 
 def train_script(folder, **edits):
-    """Writes a train.py that leaves open all that it can, but for these edited defaults."""
+    """Writes a train.py with the plain defaults, but for these edits."""
     module = ast.parse((ROOT / "train.py").read_bytes())
-    values = dict.fromkeys(FIT.fallbacks, "FIT") | {name: repr(value) for name, value in (OTHERS | edits).items()}
+    values = {name: repr(value) for name, value in (PLAIN | dict(epochs=6.0) | edits).items()}
     for statement in module.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
             for name in assigned(statement) & values.keys():

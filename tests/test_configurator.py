@@ -7,6 +7,7 @@ import pytest
 
 import configurator
 from common.messages import Refusal
+from tools import ablation
 from training.settings import check_settings
 
 SCRIPT = '''"""A script."""
@@ -68,14 +69,12 @@ def test_values(script, argument, value):
     assert found == value and type(found) is type(value)
 
 
-def test_files_and_flags_apply_from_left_to_right(script, tmp_path, capsys):
+def test_a_file_reads_what_is_set_before_it_and_a_flag_wins_wherever_it_stands(script, tmp_path):
     (tmp_path / "a.py").write_bytes(
-        b"\xef\xbb\xbfimport math\r\n_base = 3\r\nsteps = _base * steps\r\nrate = math.pi\r\n"
+        b"\xef\xbb\xbfimport math\r\n_base = 3\r\nwarm = _base * steps\r\nsteps = 5\r\nrate = math.pi\r\n"
     )
-    settings = configurator.configure([script], ["--steps=2", "--warm=7", str(tmp_path / "a.py"), "--rate=2"])
-    assert (settings.steps, settings.rate, settings.warm, settings.tv_weight) == (6, 2.0, 7, 1 / 3)
-    [notice] = capsys.readouterr().err.splitlines()
-    assert "overrides --steps with 6" in notice
+    settings = configurator.configure([script], ["--steps=2", str(tmp_path / "a.py"), "--rate=2"])
+    assert (settings.steps, settings.rate, settings.warm, settings.tv_weight) == (2, 2.0, 6, 1 / 3)
 
 
 @pytest.mark.parametrize("error", [ValueError("mine"), FileNotFoundError(2, "mine"), RuntimeError("mine")])
@@ -112,6 +111,6 @@ def test_help_lists_settings_with_their_comments(script, capsys):
 )
 def test_every_recipe_is_valid(path):
     train = runpy.run_path(str(path.parent.parent / "train.py"))
-    settings = configurator.configure([train], [str(path)])
+    settings = configurator.configure([train, vars(ablation)], [str(path)])
     check_settings(settings)
-    assert settings.stored() != configurator.configure([train], []).stored()
+    assert settings.stored() != configurator.configure([train, vars(ablation)], []).stored()

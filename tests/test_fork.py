@@ -120,8 +120,8 @@ def test_a_head_is_added_to_a_drafter_trained_saved_and_resumed(fork, ranks):
 
     assert "start fresh: head.sometimes, head.never" in said and "Saved at step 2" in said
     torch.testing.assert_close(state(broken), state(whole), atol=0, rtol=0)
-    saved = load_file(whole / "model.safetensors")
-    assert json.loads((whole / "config.json").read_text())["markov_rank"] == 4
+    saved = load_file(whole / "drafter/model.safetensors")
+    assert json.loads((whole / "drafter/config.json").read_text())["markov_rank"] == 4
     assert saved["head.calls"] == 1001 + 4 * -(-TINY["rows_per_step"] // ranks) and saved["head.mean"].any()
     assert saved["head.sometimes"] != 0 and state(whole)["head.slots.weight/exp_avg"].any()
     if ranks == 1:

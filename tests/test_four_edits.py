@@ -67,7 +67,9 @@ def test_the_edits_train_decode_and_are_measured(tmp_path):
 
     last = log(tmp_path / "out")[-1]
     assert last["step"] == 3 and last["entropy"] > 0 and last["calibration"] > 0
-    assert "confidence.weight" in done.stderr and "confidence.weight" in load_file(tmp_path / "out/model.safetensors")
+    assert "confidence.weight" in done.stderr and "confidence.weight" in load_file(
+        tmp_path / "out/drafter/model.safetensors"
+    )
     timed = {row["method"] for row in json.loads((tmp_path / "out/bench.json").read_text())["speed"]}
     assert {"narrow", "calibrated"} <= timed
     assert json.loads(done.stdout.splitlines()[-1]) == [[[1, 1, 1], [1, 2, 3]], True, "olmo2"]

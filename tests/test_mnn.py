@@ -18,7 +18,6 @@ from checkpoint.config import FULL, SLIDING, DrafterConfig
 from ddtree import generate
 from model import Drafter
 from target import Target
-from target.x86 import can_pack
 from tools import export_mnn, time_mnn
 from tools.export_mnn import pack_tokenizer
 
@@ -155,8 +154,10 @@ def test_same_text_and_same_rounds(request, family):
 
 def test_quantised_weights_load_and_keep_the_text(llama, tmp_path):
     root, _ = llama
-    shutil.copytree(root / "mnn", tmp_path, dirs_exist_ok=True)  # an earlier export is replaced
-    export(root / "drafter", tmp_path, bits=8, head_bits=16, target_bits=4)
+    shutil.copytree(root / "mnn", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="already holds a drafter"):
+        export(root / "drafter", tmp_path)
+    export(root / "drafter", tmp_path, overwrite=True, bits=8, head_bits=16, target_bits=4)
     before, after = contents(root / "mnn"), contents(tmp_path)
     assert after["dflash_fc.mnn.weight"] == before["dflash_fc.mnn.weight"]
     assert all(len(after[name]) < 0.6 * len(before[name]) for name in ("llm.mnn.weight", "dflash.mnn.weight"))
@@ -167,7 +168,7 @@ def test_quantised_weights_load_and_keep_the_text(llama, tmp_path):
 def test_a_folder_from_mnns_exporter_gains_a_drafter_and_loses_nothing(llama, foreign, capsys):
     root, drafter = llama
     before = contents(foreign)
-    after = contents(export(root / "drafter", foreign, shortlist=100))
+    after = contents(export(root / "drafter", foreign, overwrite=True, shortlist=100))
     assert json.loads(before.pop("config.json")).items() <= json.loads(after["config.json"]).items()
     assert all(after[name] == before[name] for name in before if not name.startswith("dflash"))
     assert run(foreign, drafting=True)[:LENGTH] == greedy(drafter.target, PROMPT, LENGTH)
@@ -244,6 +245,13 @@ def test_bad_settings_and_a_failed_conversion(llama, tmp_path):
     with patch("torch.onnx.export"), pytest.raises(ValueError, match="converter failed on llm.mnn"):
         export(drafter, tmp_path)
     assert not contents(tmp_path)
+    (tmp_path / "llm_config.json").write_text("mine")
+    with pytest.raises(ValueError, match="no MNN export"):
+        export(drafter, tmp_path, overwrite=True)
+
+
+def test_the_export_has_no_path_of_the_users(llama):
+    assert not any(str(llama[0]).encode() in content for content in contents(llama[0] / "mnn").values())
 
 
 def test_the_timing_command(llama):
@@ -266,10 +274,3 @@ def test_the_export_takes_its_settings_as_flags():
     ]
     settings = configurator.configure([vars(export_mnn)], flags)
     assert (settings.folder, settings.bits, settings.head_bits, settings.shortlist) == ("c", 8, 4, 0)
-
-
-@pytest.mark.skipif(not can_pack(torch.empty(0)), reason="needs an x86 CPU")
-def test_a_target_that_is_large_enough_to_stay_on_disk_is_exported_alike(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("target.info.LARGE", 0)
-    root, _ = llama
-    assert contents(export(root / "drafter", tmp_path))["llm.mnn.weight"] == contents(root / "mnn")["llm.mnn.weight"]

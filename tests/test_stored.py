@@ -36,6 +36,14 @@ def test_the_prepared_data_is_whole(stored):
     assert len(list(read_conversations("run/conversations"))) == 14
 
 
+def test_resuming_moves_the_drafter_whole_and_closes_the_rest(stored):
+    before = load_file("run/model.safetensors")
+    run("train.py", out_dir="run", init_from="resume", target="target", max_iters=4)
+    torch.testing.assert_close(load_file("run/drafter/model.safetensors"), before, atol=0, rtol=0)
+    assert [path.name for path in Path("run").iterdir() if path.stat().st_mode & 0o077] in ([], ["drafter"])
+    assert not Path("run/config.json").exists() and not Path("run/model.safetensors").exists()
+
+
 def test_the_run_resumes_to_the_weights_that_it_would_have_had(stored):
     run("train.py", out_dir="run", init_from="resume", target="target")
     weights = {name: tensor for name, tensor in state(Path("run")).items() if name.endswith("/weight")}

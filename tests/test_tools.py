@@ -48,10 +48,10 @@ def settings_for(folder, **given):
     return configurator.configure(scripts, flags(**SMALL | given, target=folder))
 
 
-def command(tool, **settings):
+def command(tool, *files, **settings):
     """As from the command line, but on the imported module, whose constants a test can lower."""
     also = None if tool is time_round else "train.py"
-    with patch.object(sys, "argv", ["tool", *flags(**settings)]), patch.dict(vars(tool)):
+    with patch.object(sys, "argv", ["tool", *files, *flags(**settings)]), patch.dict(vars(tool)):
         configurator.run(tool.main, vars(tool), also)
 
 
@@ -132,7 +132,14 @@ def test_the_forecast_counts_caches_and_shards_and_reads_no_weights(tmp_path):
 
 def test_the_dry_run_ends_on_a_row_and_names_the_cure(llama, capsys):
     with pytest.raises(SystemExit, match="needs 3.0 GiB, and the limit is 1: .*lower max_anchors"):
-        command(dry_run, **SMALL | dict(conversations=10**7, epochs=3), target=llama, limit=1, mean_tokens=32, ranks=2)
+        command(
+            dry_run,
+            **SMALL | dict(conversations=10**7, epochs=3, device="cuda"),
+            target=llama,
+            limit=1,
+            mean_tokens=32,
+            ranks=2,
+        )
     output = capsys.readouterr().out
     writing, update, *row = (cells(output, name) for name in PHASES)
     kernels, seconds = sum(part[1] for part in row), sum(part[-1] for part in row) / 1000
@@ -180,26 +187,28 @@ def test_the_dry_run_counts_the_documents_that_a_chat_of_several_turns_makes(lla
 
 
 def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypatch):
-    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, minutes=0.001, seeds=[3])
-    start = partial(command, ablation, **SMALL | small, target=save_target(tmp_path / "t"), out_dir=tmp_path)
+    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, max_minutes=0.001, seeds=[3])
+    small |= dict(variants={"D-PACE": {"dpace": True}, "block 9": {"block_size": 9}, "as it is": {}})
+    target, out = save_target(tmp_path / "t"), tmp_path / "out"
+    start = partial(command, ablation, "config/ablation.py", **SMALL | small, target=target, out_dir=out)
 
     def results():
-        return [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+        return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
 
     start(only="D-PACE")
     start(only="block 9,D-PACE")
     assert [(result["variant"], result["seed"]) for result in results()] == [("D-PACE", 3), ("block 9", 3)]
-    assert f"{results()[1]['tau_tree']:.3f} ± 0.000" in (tmp_path / "table.md").read_text()
+    assert f"{results()[1]['tau_tree']:.3f} ± 0.000" in (out / "table.md").read_text()
     start(only="D-PACE", learning_rate=0.02)
-    assert len(results()) == 3 and "block 9" not in (tmp_path / "table.md").read_text()
+    assert len(results()) == 3 and "block 9" not in (out / "table.md").read_text()
     monkeypatch.setattr(ablation, "code_hash", lambda: "edited")
     start(only="D-PACE")
     assert len(results()) == 4
 
-    own = dict(SMALL, target=tmp_path / "t", data=tmp_path / "conversations", out_dir=tmp_path, max_minutes=1e-9)
+    own = dict(SMALL, target=target, data=out / "conversations", out_dir=out)
     command(ablation, **own | dict(max_iters=2), seeds=[0], variants={"mine": {}, "deeper": {"layers": 3}})
     assert [(result["variant"], result["steps"]) for result in results()[4:]] == [("mine", 2), ("deeper", 2)]
-    assert re.search(r"deeper .* [+-]\d\.\d+ \[", (tmp_path / "table.md").read_text())
+    assert re.search(r"deeper .* [+-]\d\.\d+ \[", (out / "table.md").read_text())
 
 
 def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
@@ -215,10 +224,18 @@ def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
 @pytest.mark.parametrize(
     "tool, settings, message",
     [
-        (dry_run, dict(ranks=0, server="none"), "ranks is 0"),
+        (dry_run, dict(ranks=0, server="none", device="cuda"), "ranks is 0"),
+        (dry_run, dict(device="cpu"), "--device would have no effect"),
+        (dry_run, dict(out_dir="mine"), "--out_dir would have no effect"),
+        (time_step, dict(data="chats.jsonl"), "--data would have no effect"),
+        (time_round, dict(drafter="out", drafter_layers=2), "--drafter_layers would have no effect"),
+        (ablation, {}, "nothing to compare"),
+        (ablation, dict(variants={"a": {}}, max_iters=1, max_minutes=1), "not both"),
+        (ablation, dict(variants={"a": {"muon_steps": 2}}), "sets muon_steps to no effect"),
+        (ablation, dict(variants={"a": {}}, muon_steps=2), "--muon_steps would have no effect"),
         (ablation, dict(variants={"a": {"lr": 1}}), "sets lr, which is no setting"),
         (ablation, dict(variants={"a": {"row_length": 64}}), "all variants share"),
-        (dry_run, dict(row_length=1), "row_length is 1"),
+        (dry_run, dict(row_length=1, device="cuda"), "row_length is 1"),
         (time_step, dict(documents=40, row_length=64, plain=False), "row_length is 64: give 80 or more"),
         (time_step, dict(target_layers=9, plain=False), "target_layers is 9: give 2 to 4"),
         (time_round, dict(contexts=[]), "each of contexts must be 1 or more"),
@@ -227,7 +244,8 @@ def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
         (time_round, dict(target="/no/such/folder"), "cannot read the config.json of target /no/such/folder"),
     ],
 )
-def test_bad_settings_are_refused_in_one_line(llama, tool, settings, message):
+def test_bad_settings_are_refused_in_one_line(llama, tool, settings, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
         command(tool, **dict(target=llama, device="cpu") | settings)
 

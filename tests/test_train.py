@@ -21,7 +21,7 @@ import training.evaluate
 import training.run
 import training.state
 from checkpoint.config import DrafterConfig
-from checkpoint.files import read_config
+from checkpoint.files import read_config, read_weights
 from configurator import Settings, configure
 from data.pack import Corpus
 from ddtree import generate
@@ -30,9 +30,9 @@ from model import Drafter
 from target import Target
 from target.info import read_info
 from training.evaluate import is_clearly_worse
-from training.fit import SHAPE
 from training.optimizer import Optimizer
 from training.ranks import Ranks
+from training.shape import INHERITED
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def files(folder):
 
 
 def exported_is(out, weights):
-    stored = load_file(out / "model.safetensors")
+    stored = read_weights(out)
     return all(torch.equal(tensor, weights[f"{name}/weight"].bfloat16()) for name, tensor in stored.items())
 
 
@@ -193,7 +193,7 @@ def zero_the_middle(path):
 
 def test_damage_at_full_size_is_mended_or_refused(whole, tmp_path, capsys):
     out = shutil.copytree(whole, tmp_path / "out")
-    for name in ("model.safetensors", "tokens/tokens.bin"):
+    for name in ("drafter/model.safetensors", "tokens/tokens.bin"):
         zero_the_middle(out / name)
     run("train.py", out_dir=out, init_from="resume")
     assert "best drafter so far is lost" in capsys.readouterr().err and exported_is(out, state(out))
@@ -210,7 +210,7 @@ def test_a_diverged_state_never_replaces_the_last_good_one(whole, learning_rate,
         run("train.py", out_dir=out, init_from="resume", max_iters=14, learning_rate=learning_rate, eval_interval=1)
     assert learning_rate > 100 or "diverged" in capsys.readouterr().err
     torch.testing.assert_close(state(out), state(whole), atol=0, rtol=0)
-    assert (out / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    assert (out / "drafter/model.safetensors").read_bytes() == (whole / "drafter/model.safetensors").read_bytes()
 
 
 def test_eval_data_is_measured_on_whole_conversations(base, tmp_path):
@@ -291,7 +291,7 @@ def test_written_data_is_kept_for_the_next_run(base, tmp_path):
     run("train.py", **settings, prepare_only=True)
     written = tmp_path / "conversations" / "rank0.jsonl"
     before = written.stat().st_mtime_ns
-    assert len(written.read_bytes().splitlines()) == 6 and not (tmp_path / "config.json").exists()
+    assert len(written.read_bytes().splitlines()) == 6 and not (tmp_path / "drafter").exists()
     run("train.py", **settings)
     assert written.stat().st_mtime_ns == before and log(tmp_path)[-1]["step"] == 1
 
@@ -300,12 +300,17 @@ def test_fine_tuning_starts_from_the_drafter_on_another_target_and_block(base, t
     deeper = Target.from_pretrained(save_target(tmp_path / "deeper", num_hidden_layers=6))
     published = random_drafter(deeper, target_layer_ids=[1, 4])
     published.save_pretrained(tmp_path / "published")
+    unshaped = {name: value for name, value in base.items() if name not in INHERITED}
     run(
-        "train.py", **base | dict(max_iters=0, block_size=7), init_from=tmp_path / "published", out_dir=tmp_path / "out"
+        "train.py",
+        **unshaped | dict(max_iters=0),
+        block_size=7,
+        init_from=tmp_path / "published",
+        out_dir=tmp_path / "out",
     )
     config = read_config(tmp_path / "out")
     assert (config.block_size, config.num_target_layers, config.target) == (7, 4, str(base["target"]))
-    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["fc.weight"], published.fc.weight.bfloat16())
+    assert torch.equal(read_weights(tmp_path / "out")["fc.weight"], published.fc.weight.bfloat16())
 
 
 @pytest.fixture(scope="module")
@@ -313,7 +318,7 @@ def plain(base, tmp_path_factory):
     """A drafter to fine-tune, and the settings of a run that gives no shape."""
     folder = tmp_path_factory.mktemp("plain")
     random_drafter(Target.from_pretrained(base["target"], "cpu"), intermediate_size=24).save_pretrained(folder)
-    unshaped = {name: value for name, value in base.items() if name not in SHAPE}
+    unshaped = {name: value for name, value in base.items() if name not in INHERITED}
     return unshaped | dict(init_from=folder, max_iters=1)
 
 
@@ -321,7 +326,7 @@ def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_
     shape = dict(layers=3, selector_rank=4, sliding_window=9)
     run(train_script(plain["init_from"]), **plain | shape | dict(max_iters=0), out_dir=tmp_path)
     [line] = [line for line in capsys.readouterr().err.splitlines() if "start fresh" in line]
-    old, new = load_file(plain["init_from"] / "model.safetensors"), load_file(tmp_path / "model.safetensors")
+    old, new = load_file(plain["init_from"] / "model.safetensors"), load_file(tmp_path / "drafter/model.safetensors")
     assert set(line.rpartition(": ")[2].split(", ")) == new.keys() - old.keys() > {"layers.2.mlp.up_proj.weight"}
     assert all(torch.equal(new[name], old[name].bfloat16()) for name in old)
     config = read_config(tmp_path)
@@ -331,17 +336,18 @@ def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_
 
 @pytest.mark.parametrize("name, value", dict(layers=1, intermediate_size=32, target_layer_ids=[1]).items())
 def test_a_shape_flag_that_would_lose_tensors_is_refused(plain, name, value, tmp_path):
-    with pytest.raises(SystemExit, match=f"--{name}=.* would drop or resize .* which has .*--{name}="):
+    with pytest.raises(SystemExit, match=f"--{name}=.* would drop or resize .* keep its shape with --{name}="):
         run(train_script(plain["init_from"]), **plain | {name: value}, out_dir=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_recipe_for_another_shape_leaves_the_drafter_its_own_and_says_so(plain, tmp_path, capsys):
+def test_a_recipe_for_another_shape_is_refused_with_the_flags_that_make_it_fit(plain, tmp_path):
     (tmp_path / "recipe.py").write_text("layers = 1\nblock_size = 3\nwarmup = 0.5")
-    given = {name: value for name, value in plain.items() if name != "warmup"}
-    run(train_script(tmp_path), str(tmp_path / "recipe.py"), **given, out_dir=tmp_path / "out")
+    given = {name: value for name, value in plain.items() if name != "warmup"} | dict(out_dir=tmp_path / "out")
+    with pytest.raises(SystemExit, match="keep its shape with --layers=2"):
+        run(train_script(tmp_path), str(tmp_path / "recipe.py"), **given)
+    run(train_script(tmp_path), str(tmp_path / "recipe.py"), **given, layers=2)
     recorded = training.state.read_progress(tmp_path / "out").settings
-    assert "keeps its own: --layers=2" in capsys.readouterr().err
     assert [recorded[name] for name in ("layers", "block_size", "intermediate_size", "warmup")] == [2, 3, 24, 0.5]
 
 
@@ -400,11 +406,11 @@ def test_a_run_is_not_overwritten_nor_resumed_on_other_data(base, whole, tmp_pat
     with pytest.raises(SystemExit, match="data has changed"):
         run("train.py", out_dir=whole, init_from="resume", data=tmp_path / "other.json")
     for name, value in dict(optimizer="muon", seed=1, row_length=64, epochs=9).items():
-        with pytest.raises(SystemExit, match=f"{name} cannot change"):
+        with pytest.raises(SystemExit, match=f"{name} (cannot change|would have no effect)"):
             run("train.py", out_dir=whole, init_from="resume", **{name: value})
     with pytest.raises(SystemExit, match="data has changed"):
         run("train.py", **base | dict(data=tmp_path / "other.json"), out_dir=whole, prepare_only=True)
-    with pytest.raises(SystemExit, match="not a drafter"):
+    with pytest.raises(SystemExit, match="not nanodflash's"):
         run("train.py", **base, out_dir=base["target"], overwrite=True)
     assert files(whole) == before
 
@@ -428,8 +434,12 @@ def test_publishing_leaves_the_chats_and_the_paths_behind(base, whole, tmp_path)
     run("tools/publish.py", out_dir=whole, folder=tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     assert not any(str(base["target"].parent).encode() in content for content in files(tmp_path).values())
-    assert exported_is(tmp_path, {f"{name}/weight": w for name, w in load_file(whole / "model.safetensors").items()})
-    run("tools/publish.py", out_dir=whole, folder=tmp_path, target="me/mine", license="mit")
+    assert exported_is(
+        tmp_path, {f"{name}/weight": w for name, w in load_file(whole / "drafter/model.safetensors").items()}
+    )
+    with pytest.raises(SystemExit, match="already holds a drafter"):
+        run("tools/publish.py", out_dir=whole, folder=tmp_path)
+    run("tools/publish.py", out_dir=whole, folder=tmp_path, target="me/mine", license="mit", overwrite=True)
     card, best = (tmp_path / "README.md").read_text(), training.state.read_progress(whole).best_tau
     assert all(part in card for part in ("base_model: me/mine", f"{best:.2f} with a tree", "kl_weight", "vllm serve"))
     assert read_config(tmp_path).target == "me/mine"
@@ -440,7 +450,7 @@ def test_publishing_leaves_the_chats_and_the_paths_behind(base, whole, tmp_path)
 def test_the_model_card_has_the_engines_tau_a_licence_and_the_datas_credit(base, whole, tmp_path):
     out, target = shutil.copytree(whole, tmp_path / "out"), shutil.copytree(base["target"], tmp_path / "target")
     (target / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
-    for name in ("config.json", "state/progress.json"):
+    for name in (".target", "state/progress.json"):
         text = (out / name).read_text().replace(str(base["target"]), str(target))
         (out / name).write_text(text.replace(str(base["data"]), "hf:allenai/WildChat-1M:train"))
     run("tools/publish.py", out_dir=out, folder=tmp_path / "upload", credit="With thanks to {Ada}.")
@@ -450,7 +460,7 @@ def test_the_model_card_has_the_engines_tau_a_licence_and_the_datas_credit(base,
     assert "step 8 of 8. The run began from random weights" in card.text and "ignore its shortlist" in card.text
 
     # The engines' tau is that of decoding with a chain, on the config that they read.
-    served = Drafter.from_pretrained(out, Target.from_pretrained(target, "cpu"), engines_config(out))
+    served = Drafter.from_pretrained(out, Target.from_pretrained(target, "cpu"), engines_config(out / "drafter"))
     prompts = training.evaluate.held_out_prompts(Corpus(out / "tokens"), base["eval_prompts"])
     rounds = [list(generate(served.target, served, ids, base["eval_tokens"], method="chain")) for ids in prompts]
     assert f"vLLM and SGLang: {tau([list(map(len, each)) for each in rounds]):.2f}" in card.text

@@ -1,8 +1,8 @@
 """Train a drafter under each variant of a recipe, and compare each variant's tau with the first one's.
 
-    python -m tools.ablation                                        # the variants below, for equal times
-    python -m tools.ablation --seeds=[2] --only="KL alone,D-PACE"
-    python -m tools.ablation config/cpu.py --data=chats.jsonl --max_iters=2000 --eval_prompts=100 \\
+    python -m tools.ablation config/ablation.py                         # its variants, for equal times
+    python -m tools.ablation config/ablation.py --seeds=[2] --only="KL alone,D-PACE"
+    python -m tools.ablation config/cpu.py --data=chats.jsonl --max_minutes=None --max_iters=2000 \\
         --variants="{'as it is': {}, 'KL 0.15': {'kl_weight': 0.15}}"   # your own, for equal steps
 
 Each run is one of train.py, whose settings this takes too, and its last step is scored. Minutes are by the clock, so
@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 
 import configurator
+from checkpoint.folder import PRIVATE_FOLDERS, claimed, kept_private
+from common.files import write_private
 from common.messages import Refusal, say
 from configurator import Settings
 from data.pack import Corpus
@@ -29,42 +31,17 @@ from train import train
 from training.evaluate import given_prompts
 from training.prepare import prepare_data
 from training.ranks import Ranks
-from training.settings import DATA_SETTINGS, check_settings
+from training.settings import DATA_SETTINGS, check_values, unused_settings
 from training.setup import check_inputs, keep_states, load_target
+from training.shape import adopt_shape
 
 out_dir = "out-ablation"  # for the data, the drafters, the results and the table
-minutes = 2.5  # of steps in a run, unless max_iters is given without it
 seeds: list[int] = [0, 1]  # one run of each variant for each
-variants: dict | None = None  # by name, the settings that each changes; by default VARIANTS, on a small recipe
+variants: dict | None = None  # by name, the settings that each changes; the first is the baseline
 only: str | None = None  # the variants to run, with commas between
+export = "last"  # the step to keep of each run; the last is the one that is scored
+eval_interval: int | None = 10**9  # steps between evaluations; by default there is one at each end
 
-TAPS = [1, 8, 14, 20, 27]
-SMALL = dict(
-    device="cpu", conversations=1000, max_new_tokens=160, write_batch_size=128, layers=2, intermediate_size=512,
-    block_size=6, target_layer_ids=TAPS, shortlist=2048, row_length=512, max_anchors=128, chunk_anchors=48,
-    recompute=False, rows_per_step=1, optimizer="muon", learning_rate=4e-3, eval_prompts=20, eval_tokens=96,
-)  # fmt: skip
-PREDECESSOR = dict(gamma=4.0, noise_kind="gaussian", noise_start=0.05, noise_end=0.01)  # of config/ddtree.py's recipe
-DDTREE_CHANGES: dict[str, dict[str, Any]] = {  # what config/ddtree.py changes in that, scaled down
-    "sliding layer, window 64": dict(sliding_layers=1, sliding_window=64),
-    "gamma 10": dict(gamma=10.0),
-    "uniform noise": dict(noise_kind="uniform"),
-    "KL blend 0.15": dict(kl_weight=0.15),
-    "CAP 0.1": dict(cap_weight=0.1),
-    "twice the anchors": dict(max_anchors=256),
-    "block 9": dict(block_size=9),
-}
-VARIANTS: dict[str, dict[str, Any]] = {
-    "predecessor": {},
-    **DDTREE_CHANGES,
-    "all seven": {key: value for change in DDTREE_CHANGES.values() for key, value in change.items()},
-    "no deepest layer": dict(target_layer_ids=TAPS[:-1]),
-    "KL alone": dict(kl_weight=1.0),
-    "D-PACE": dict(dpace=True),
-    "AdamW for Muon": dict(optimizer="adamw", learning_rate=2e-3),
-    "DFlash 2": dict(selector_rank=32, selector_top_k=64),
-    "no shortlist": dict(shortlist=0),
-}
 # All variants have the same target, data and prompts, or their results could not be paired.
 SHARED = (*DATA_SETTINGS, "target", "device", "dtype", "data", "eval_data", "eval_prompts", "eval_tokens", "seed")
 METHODS = {"chain": "chain", "tree": "conditioned"}  # the table's names, and the methods that they stand for
@@ -81,8 +58,21 @@ def variant_settings(settings: Settings, name: str, changes: Any) -> Settings:
         if key in SHARED:
             raise Refusal(f"the variant {name} sets {key}, which all variants share: give it as a flag")
     changed = settings.but(**changes)
-    check_settings(changed)
+    check_values(changed)
     return changed
+
+
+def refuse_unused(settings: Settings, recipes: dict[str, Settings]) -> None:
+    """A variant's change must take effect in that variant, and a flag in at least one."""
+    unused = {name: unused_settings(recipe) for name, recipe in recipes.items()}
+    for name, changes in settings.variants.items():
+        for key in changes.keys() & unused[name].keys():
+            if changes[key] != getattr(settings, key):
+                raise Refusal(f"the variant {name} sets {key} to no effect, as {unused[name][key]}: change that too")
+        unused[name] |= dict.fromkeys(changes, "each variant sets or ignores it")
+    first, *others = unused.values()
+    settings.refuse_unused({key: reason for key, reason in first.items() if all(key in each for each in others)})
+    settings.refuse_unused(dict.fromkeys(("prepare_only", "show_mask", "overwrite"), "it is train.py's alone"))
 
 
 def code_hash() -> str:
@@ -96,7 +86,7 @@ def code_hash() -> str:
 
 def run_hash(settings: Settings, inputs: list[Any]) -> str:
     """Of all that decides a run's result."""
-    ignored = ("out_dir", "minutes", "seeds", "variants", "only")
+    ignored = ("out_dir", "seeds", "variants", "only")
     deciding = {name: value for name, value in settings.stored().items() if name not in ignored}
     start = [file.read_bytes() for file in sorted(Path(settings.init_from).glob("*.safetensors"))]
     return hashlib.sha256(json.dumps([deciding, inputs], sort_keys=True).encode() + b"".join(start)).hexdigest()[:16]
@@ -149,30 +139,43 @@ def summary(results: dict[str, list[Result]]) -> str:
 
 
 def main(settings: Settings) -> None:
-    if settings.max_iters is None or settings.given("minutes"):
-        settings.max_minutes = minutes
-    else:
-        settings.max_minutes = None  # a recipe's own would make the steps unequal
-    settings.update({"export": "last", "eval_interval": settings.eval_interval or 10**9})
-    recipes = {name: variant_settings(settings, name, changes) for name, changes in (variants or VARIANTS).items()}
+    if not variants:
+        raise Refusal("there is nothing to compare: give --variants, or a file that has some, as config/ablation.py")
+    if settings.max_iters is not None and settings.max_minutes is not None:
+        raise Refusal("variants get equal steps or equal times, not both: set max_iters or max_minutes to None")
+    check_values(settings)
+    recipes = {name: variant_settings(settings, name, changes) for name, changes in variants.items()}
     names = only.split(",") if only else list(recipes)
     for name in names:
         if name not in recipes:
             raise Refusal(f"there is no variant {name}: use some of {'; '.join(recipes)}")
     if not seeds or settings.init_from == "resume":
         raise Refusal("give at least one of seeds, and no --init_from=resume: finished runs are kept without it")
+    out = Path(out_dir)
+    if (out / "state" / "progress.json").exists():
+        raise Refusal(f"{out} holds a run of train.py, whose tokens would be replaced: give another --out_dir")
+    with claimed(out), kept_private(out, (*PRIVATE_FOLDERS, "runs")):
+        compare(settings, recipes, names)
 
+
+def compare(settings: Settings, recipes: dict[str, Settings], names: list[str]) -> None:
+    """Train the named variants where they are missing, and print the table of all."""
     code = code_hash()
-    check_settings(settings)
     check_inputs(settings, None)
     ranks = Ranks(settings.device)
     target = load_target(settings, ranks.device)
-    if settings.max_minutes is None:  # kept states would give the later runs more steps
+    if settings.init_from != "scratch":
+        for recipe in recipes.values():
+            adopt_shape(target, recipe)
+    refuse_unused(settings, recipes)
+    if settings.max_minutes is None:
         keep_states(target, settings, ranks)
+    else:
+        settings.refuse_unused({"keep_gib": "kept states would give the later runs more steps in max_minutes"})
     corpus = prepare_data(target, settings, ranks, Path(out_dir))
     inputs = [code, target.identity, corpus.checksum, settings.eval_data and given_prompts(target, settings)]
     log = Path(out_dir, "results.jsonl")
-    log.touch()
+    log.touch(0o600)
 
     def current_results(name: str) -> list[Result]:
         """The variant's, one a seed, without those of other settings, data or code."""
@@ -195,14 +198,9 @@ def main(settings: Settings) -> None:
 
     results = {name: current_results(name) for name in recipes}
     text = summary({name: runs for name, runs in results.items() if runs})
-    Path(out_dir, "table.md").write_text(text, encoding="utf-8")
+    write_private(Path(out_dir, "table.md"), text)
     print(text)
 
 
-def base_recipe(settings: Settings) -> dict[str, Any]:
-    """Your own variants start from train.py's defaults, unfitted."""
-    return {} if settings.variants else SMALL | PREDECESSOR
-
-
 if __name__ == "__main__":
-    configurator.run(main, globals(), also="train.py", base=base_recipe)
+    configurator.run(main, globals(), also="train.py")

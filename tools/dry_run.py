@@ -24,9 +24,9 @@ from target import Target
 from target.batch import Batch
 from target.deltanet import Backlog
 from tools.meter import Meter, metered
-from tools.workload import Step, full_batch, made_up_row, random_target
+from tools.workload import Step, check_made_up_run, full_batch, made_up_row, random_target
 from training.report import forecast_length
-from training.settings import check_settings
+from training.state import saved_settings
 
 ranks = 1  # GPUs, over all nodes
 allowance = 3.0  # GiB that no tensor accounts for: the CUDA context, NCCL's buffers and the kernels' workspaces
@@ -153,7 +153,9 @@ def hours(settings: Settings, costs: dict[str, Counter[str]], row_seconds: float
 
 
 def main(settings: Settings) -> None:
-    check_settings(settings)
+    check_made_up_run(settings)
+    if settings.device != "cuda":
+        settings.refuse_unused({"device": "the forecast is for an H100"})
     if allowance < 0 or limit <= 0 or (mean_tokens is not None and mean_tokens < 1):
         raise Refusal("allowance must be 0 or more, and limit and mean_tokens more than 0")
     if not 1 <= turns <= 1000:
@@ -182,4 +184,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    configurator.run(main, globals(), also="train.py")
+    configurator.run(main, globals(), also="train.py", stored=saved_settings)

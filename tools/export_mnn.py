@@ -1,7 +1,7 @@
 """Write a folder that MNN's DFlash runtime loads. docs/mnn.md has the details.
 
-python -m tools.export_mnn --drafter=out --folder=out/mnn         # a Llama or Qwen3 target is written too
-python -m tools.export_mnn --drafter=out --folder=model --bits=8  # into a folder that MNN's llmexport.py made
+python -m tools.export_mnn --drafter=out --folder=out/mnn            # a Llama or Qwen3 target is written too
+python -m tools.export_mnn --drafter=out --folder=model --overwrite  # into a folder that MNN's llmexport.py made
 
 Each part of a model is restated as a small PyTorch module with the inputs that MNN sends, and traced.
 """
@@ -35,7 +35,8 @@ drafter: str | None = None  # a folder or a hub name; by default the one in out_
 target: str | None = None  # by default the one that the drafter was trained for
 out_dir = "out"  # where train.py left its drafter
 # the export
-folder = "out/mnn"  # a new folder, an earlier export, or one that MNN's exporter made
+folder = "out/mnn"  # a new or empty folder
+overwrite = False  # replace an earlier export, or the drafter in a folder that MNN's exporter made
 bits = 32  # for the drafter's layers: 32, 16, 8 or 4; fc always keeps 32
 head_bits: int | None = None  # gives the drafter's head a module and a precision of its own; by default it is fused
 target_bits = 32  # for the target, if it is written
@@ -393,6 +394,8 @@ def write_drafter(path: Path, drafter: Drafter, head_rows: int, bits: int, head_
 # ---------------------------------------------------------------------------------------------------------------------
 # The folder
 
+STAGING = ".exporting"  # how the folder of an export in progress is named, which a kill leaves behind
+
 
 def read_llmexport_config(path: Path, config: DrafterConfig) -> dict[str, Any]:
     """The config.json of a folder that MNN's llmexport.py made, once its target is found to fit the drafter.
@@ -402,6 +405,8 @@ def read_llmexport_config(path: Path, config: DrafterConfig) -> dict[str, Any]:
     if not (path / "config.json").exists():
         if (path / "llm.mnn").exists():
             raise Refusal(f"{path} has an llm.mnn but no config.json: restore that, or give a new --folder")
+        if any(not file.name.startswith(STAGING) for file in path.glob("*")):
+            raise Refusal(f"{path} holds files that are no MNN export: give a new or empty --folder")
         return {}
     settings = _read_json(path / "config.json")
     if "nanodflash_target" in settings:
@@ -429,6 +434,8 @@ def main(settings: Settings) -> None:
     check_installed()
     if not {bits, target_bits, head_bits} <= {32, 16, 8, 4, None}:
         raise Refusal("bits, head_bits and target_bits must each be 32, 16, 8 or 4")
+    if settings.drafter:
+        settings.refuse_unused({"out_dir": "drafter is given"})
     name = settings.drafter or default_drafter(out_dir)
     path = Path(folder).resolve()
     config = read_config(name)
@@ -436,7 +443,11 @@ def main(settings: Settings) -> None:
     if head_rows < 0:
         raise Refusal("shortlist is negative: give a number of token ids, or 0 for all")
     entries = read_llmexport_config(path, config)
+    if any(path.glob("dflash*.mnn")) and not overwrite:
+        raise Refusal(f"{path} already holds a drafter: give a new --folder, or add --overwrite=True")
     writes_target = not entries
+    if not writes_target:
+        settings.refuse_unused({"target_bits": f"{path} keeps the target that MNN's exporter wrote"})
     info = target_of(name, settings.target)
     check_target(info, writes_target)
     dtype = "float32" if writes_target else "bfloat16"  # a target that is not written only lends its head
@@ -444,12 +455,11 @@ def main(settings: Settings) -> None:
     drafter = Drafter.from_pretrained(name, target, dtype=torch.float32)
 
     path.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".exporting", dir=path) as scratch:  # a failure leaves the folder as it was
+    with TemporaryDirectory(prefix=STAGING, dir=path) as scratch:  # a failure leaves the folder as it was
         staging = Path(scratch)
         if writes_target:
-            target.load_weights()  # a large target leaves them on disk, where a trace cannot follow
             entries = write_target(staging, target, config.target_layer_ids, target_bits)
-            entries["nanodflash_target"] = target.name
+            entries["nanodflash_target"] = target.identity  # its name may be a path, and this folder is shipped
         entries |= write_drafter(staging, drafter, head_rows, bits, head_bits)
         (staging / "config.json").write_text(json.dumps(entries, indent=2, ensure_ascii=False) + "\n", "utf-8")
         for file in sorted(staging.iterdir()):

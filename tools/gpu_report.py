@@ -1,6 +1,7 @@
 """`make gpu`: run the CUDA tests, time the real shapes on random weights, and print one table to send us.
 
-It downloads nothing, and picks the largest recipe that fits the GPU. train.py's config files and settings override it.
+It downloads nothing, and takes train.py's config files and settings. With no config file, it times the largest recipe
+that fits the GPU.
 """
 
 import importlib.util
@@ -22,7 +23,8 @@ from target import Target
 from target.deltanet import Backlog
 from tools.dry_run import GIB, forecast
 from tools.time_round import make_prompt, time_generate, time_round, time_zlab
-from tools.workload import Step, full_batch, made_up_row, milliseconds, random_target
+from tools.workload import Step, check_made_up_run, full_batch, made_up_row, milliseconds, random_target
+from training.state import saved_settings
 
 ranks = 1  # hold one rank's share of the optimiser
 target_layers: int | None = None  # keep only this many of the target's layers
@@ -73,6 +75,9 @@ def time_decoders(drafter: Drafter, prompt: list[int]) -> list[dict]:
 def main(settings: Settings) -> None:
     if not has_gpu():
         raise Refusal("PyTorch sees no CUDA GPU: check the driver with nvidia-smi, or see `python -m tools.dry_run -h`")
+    check_made_up_run(settings)
+    if settings.device != "cuda":
+        settings.refuse_unused({"device": "this report is on CUDA"})
     verdict = "not run"
     if tests:  # first, and in a process of their own, which gives the GPU back
         pytest = [sys.executable, "-m", "pytest", "-q", tests]
@@ -112,5 +117,6 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    sys.argv[1:1] = recipe_for_gpu()
-    configurator.run(main, globals(), also="train.py", spare="target_layers")
+    if all(argument.startswith("-") for argument in sys.argv[1:]):
+        sys.argv[1:1] = recipe_for_gpu()
+    configurator.run(main, globals(), also="train.py", stored=saved_settings, spare="target_layers")

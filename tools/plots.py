@@ -22,6 +22,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import configurator
+from checkpoint.folder import has_run, holds, is_ours
 from common.messages import Refusal, refusing, refusing_errors
 from configurator import Settings
 from ddtree import METHODS, needs_drafter
@@ -31,6 +32,7 @@ results = "out/bench.json"  # what bench.py wrote
 logs: str | None = None  # runs' folders or log.jsonl files, with commas between; by default the run beside `results`
 folder = "out"  # for the pictures
 
+SOFTWARE = "nanodflash, with Matplotlib"  # in each picture, so that no other is replaced
 PAIRED_COLOURS = [colormaps["tab20"](index) for index in range(20)]  # dark, light, dark, light ...
 COLOURS = PAIRED_COLOURS[0::2] + PAIRED_COLOURS[1::2]
 MARKERS = "os^Dv<>P"
@@ -187,7 +189,12 @@ def save(figure: Figure, name: str) -> None:
         place: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5))
         figure.legend(list(lines.values()), list(lines), frameon=False, handlelength=3, **place)
     path = Path(folder, f"{name}.png")
-    figure.savefig(path, dpi=110, bbox_inches="tight")
+    in_out_dir = has_run(path.parent) and is_ours(path.parent)
+    if path.exists() and not (in_out_dir or holds(path, SOFTWARE.encode())):
+        raise Refusal(f"{path} is not a picture of nanodflash's, and would be replaced: give another --folder")
+    figure.savefig(path, dpi=110, bbox_inches="tight", metadata={"Software": SOFTWARE})
+    if in_out_dir:
+        path.chmod(0o600)
     print(path)
 
 

@@ -1,4 +1,4 @@
-"""Write a folder that is safe to upload: the drafter and a model card, with none of your chats or paths.
+"""Write a folder to upload: the drafter and a model card, with none of your chats or paths.
 
 python -m tools.publish --out_dir=out --folder=upload
 python -m tools.publish --target=owner/name     # the hub name of a target that you trained for in a local folder
@@ -23,7 +23,8 @@ from target.info import read_info
 from training.state import Progress, read_progress
 
 out_dir = "out"  # where train.py left its drafter
-folder = "upload"  # a new folder, or one that this has written before
+folder = "upload"  # a new or empty folder
+overwrite = False  # replace the drafter and the card that this has written there before
 target: str | None = None  # the target's name on the hub; by default the recorded one, unless that is a path
 init_from: str | None = None  # likewise, of the drafter that the run began from
 license: str | None = None  # the drafter's, such as apache-2.0; by default the target's
@@ -197,6 +198,8 @@ def check_flags(upload: Path) -> None:
     is_ours = held == FILES and TAGS.encode() in (upload / "README.md").read_bytes()
     if held and not is_ours:
         raise Refusal(f"{upload} holds other files, which would be uploaded or replaced: give a new --folder")
+    if held and not overwrite:
+        raise Refusal(f"{upload} already holds a drafter: give a new --folder, or add --overwrite=True")
 
 
 def main(settings: Settings) -> None:
@@ -204,6 +207,8 @@ def main(settings: Settings) -> None:
     config = read_config(out_dir)
     check_flags(upload)
     run = read_progress(Path(out_dir)) if Path(out_dir, "state", "progress.json").exists() else None
+    if run is None or run.settings["init_from"] == "scratch":
+        settings.refuse_unused({"init_from": f"{out_dir} records no drafter that it began from"})
     weights = read_weights(out_dir)
     info = None
     with suppress(Refusal):  # only the notes on serving need the target
@@ -213,7 +218,7 @@ def main(settings: Settings) -> None:
     config = replace(config, target=target or hub_name(config.target))
     parameters = sum(weight.numel() for weight in weights.values())
     card = model_card(config, parameters, run, license_id, is_adapter=info is not None and info.base != info.name)
-    write_drafter(upload, config, weights, info.config.model_type if info else None)
+    write_drafter(upload, config, weights, info.config.model_type if info else None, overwrite=overwrite)
     (upload / "README.md").write_text(card, encoding="utf-8")
 
     if config.target is None:

@@ -159,6 +159,7 @@ def load(settings: Settings) -> Drafter:
     if settings.drafter:
         if target_layers is not None:
             raise Refusal("target_layers cuts a random target, and a real drafter needs all of its own: drop one")
+        settings.refuse_unused({"drafter_layers": "a real drafter has its own"})
         return load_models([settings.drafter], settings.target, device, dtype, compile, graphs)[1][0]
     torch.manual_seed(0)
     name = settings.target or "Qwen/Qwen3-8B"
@@ -188,7 +189,6 @@ def main(settings: Settings) -> None:
     longest = target.max_length - room(block, rounds)
     if max(contexts) > longest:
         raise Refusal(f"{target.name} has room for a prompt of {longest} tokens: lower contexts or rounds")
-    target.load_weights()
     target.stop_ids = []
     budget = BUDGETS.get(target.name, 16) if tree_budget is None else tree_budget
     bandwidth = bytes_a_millisecond(target.device)

@@ -26,14 +26,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import configurator
 from common.devices import pick_device
 from common.messages import Refusal
-from configurator import Settings
+from configurator import FLAG, Settings
 from data.pack import Row
 from evaluation.scores import table
 from model import Blocks, Drafter, Recipe, block_mask, draw_anchors, place_blocks
 from target import Target
-from tools.workload import Step, made_up_row, milliseconds, peak_bytes, random_target, zlab_drafter
-from training.settings import check_settings
+from tools.workload import Step, check_made_up_run, made_up_row, milliseconds, peak_bytes, random_target, zlab_drafter
 from training.setup import training_dtype
+from training.state import saved_settings
 
 ranks = 1  # time one rank's share of the rows and of the optimiser
 documents = 4  # in each row, all of one length and all answer
@@ -158,14 +158,15 @@ def time_and_memory(build: Callable[[], Step], row: Row, rows: int) -> dict[str,
 
 
 def main(settings: Settings) -> None:
-    check_settings(settings)
+    check_made_up_run(settings)
+    settings.refuse_unused(dict.fromkeys(("data", "eval_data", "server"), "the tokens are random"))
     if min(repeats, documents, ranks) < 1:
         raise Refusal("repeats, documents and ranks must be 1 or more")
     if plain and not importlib.util.find_spec("dflash"):
         raise Refusal("the plain step needs z-lab's code: pip install dflash, or give --plain=False")
     device = pick_device(settings.device)
     target = random_target(settings.target, device, training_dtype(settings.dtype, device), target_layers)
-    if target_layers:
+    if target_layers and settings.origin("target_layer_ids") != FLAG:
         settings = settings.but(target_layer_ids=None)  # the layers that the config taps may have been cut off
     row = made_up_row(target, settings, (1,) * documents)  # in equal shares
     rows = math.ceil(settings.rows_per_step / ranks)
@@ -181,4 +182,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    configurator.run(main, globals(), also="train.py")
+    configurator.run(main, globals(), also="train.py", stored=saved_settings)

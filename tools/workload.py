@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.devices import pick_dtype
 from common.messages import Refusal
+from configurator import Settings
 from data.pack import Row
 from model import Drafter, Recipe
 from target import Target
@@ -22,7 +23,21 @@ from target.deltanet import Backlog
 from target.supported import check_supported
 from training.optimizer import Optimizer
 from training.ranks import Ranks
-from training.setup import drafter_config
+from training.settings import check_settings
+from training.shape import drafter_config
+
+# These say where a real run's work goes. A made-up run has no use for them.
+OUTPUTS = ("out_dir", "overwrite", "prepare_only", "show_mask", "export", "wandb_project")
+
+
+def check_made_up_run(settings: Settings) -> None:
+    """Refuse what train.py would, and the flags that only a real run could follow."""
+    check_settings(settings)
+    unused = dict.fromkeys(OUTPUTS, "this tool trains nothing and writes nothing")
+    if settings.init_from == "resume":
+        del unused["out_dir"]  # the run's settings are read from there
+    settings.refuse_unused(unused)
+
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Models of the real shapes with random weights, for the tools that measure memory and time.

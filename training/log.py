@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from common.files import write_private
 from common.messages import LEADER, say
 from training.state import Progress
 
@@ -57,7 +58,7 @@ class Log:
 
         say(", ".join(f"{name} {np.round(value, 2)}" for name, value in record.items()))
         if LEADER:  # written whole, so that a resumed run repeats no line
-            self.path.write_text("".join(json.dumps(each) + "\n" for each in progress.log), encoding="utf-8")
+            write_private(self.path, "".join(json.dumps(each) + "\n" for each in progress.log))
         if self.wandb:
             scalars = {name: value for name, value in record.items() if name != "accuracy"}
             slots = {f"accuracy/slot{k}": value for k, value in enumerate(record.get("accuracy", []), start=1)}

@@ -50,6 +50,18 @@ class Ranks(AbstractContextManager):
         if self.size > 1:
             dist.barrier(self.data_group)
 
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """Wait for all ranks at the end of the block. If one of them was refused in it, all are, with its message."""
+        mine = None
+        try:
+            yield
+        except Refusal as refusal:
+            mine = refusal
+        for refused in [mine, *self.gather(mine)]:
+            if refused:
+                raise refused
+
     def shard(self, optimizer_class: Any, parameters: list[Any], **settings: Any) -> torch.optim.Optimizer:
         """An optimiser of which each rank keeps the state for a share of the parameters."""
         if self.size == 1:

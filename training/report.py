@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from checkpoint.folder import DRAFTER
 from common.messages import say
 from configurator import Settings
 from data.pack import Corpus
@@ -112,8 +113,8 @@ def conclude(run: Run) -> None:
 def _which_step(run: Run) -> str:
     progress = run.progress
     if progress.exported_step == progress.step:
-        return f"The drafter in {run.out} is that of step {progress.step}, the last"
-    which = f"The drafter in {run.out} is that of step {progress.exported_step} of {progress.step}"
+        return f"The drafter in {run.out / DRAFTER} is that of step {progress.step}, the last"
+    which = f"The drafter in {run.out / DRAFTER} is that of step {progress.exported_step} of {progress.step}"
     if progress.exported_step == 0:
         which += f", so it has the weights that the run began with, from {progress.settings['init_from']}"
     return f"{which}: later steps did worse. To have the last step instead, add --init_from=resume --export=last"

@@ -18,10 +18,11 @@ from data.pack import Corpus, Row
 from evaluation.scores import tau
 from model import Drafter
 from training.evaluate import Evaluator, given_prompts, held_out_prompts, is_clearly_worse
+from training.folder import clear_run, export_drafter, has_drafter_on_top
 from training.log import Log
 from training.optimizer import Optimizer
 from training.ranks import Ranks, caught_signals
-from training.state import Progress, clear_run, load_state, save_progress, save_state
+from training.state import Progress, load_state, save_progress, save_state
 
 IDLE = Row(torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, 2, dtype=torch.bool), torch.tensor([2]))  # no loss
 EVALUATIONS = 10  # in a run, unless eval_interval is given
@@ -171,12 +172,12 @@ class Run:
             self.progress.peak_rounds = rounds
 
     def export(self, score: float) -> None:
-        """Write the drafter to the top of out_dir. `score` is its tau_tree, or 0 if it has not been evaluated."""
+        """Write the drafter to out_dir/drafter. `score` is its tau_tree, or 0 if it has not been evaluated."""
         self.progress.exported_step = self.progress.step
         self.progress.best_tau = score
         self.progress.engine_tau = None
         if self.ranks.rank == 0:
-            self.drafter.save_pretrained(self.out, torch.bfloat16)
+            export_drafter(self.out, self.drafter)
 
     def record_engine_tau(self, score: float) -> None:
         """For the exported drafter's model card."""
@@ -254,9 +255,11 @@ class Run:
             progress.engine_tau = None
 
         self.ranks.wait()  # all have read it
-        if exported.config != self.drafter.config.as_saved() and self.ranks.rank == 0:  # its target has moved
-            exported.config = self.drafter.config.as_saved()
-            exported.save_pretrained(self.out, torch.bfloat16)
+        config = self.drafter.config.as_saved()
+        target_has_moved = exported.config != config
+        if self.ranks.rank == 0 and (target_has_moved or has_drafter_on_top(self.out)):
+            exported = Drafter.from_pretrained(self.out, self.drafter.target, config, torch.bfloat16)
+            export_drafter(self.out, exported)
 
     def interrupt(self) -> None:
         """Save with no evaluation: there may be little time, and a resumed run must equal an unbroken one."""

@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 from collections.abc import Callable
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
 
@@ -19,12 +19,11 @@ from target import Target
 from target.info import TargetInfo, read_info
 from target.kept import KeptStates
 from training.evaluate import given_prompts
-from training.fit import fit_to_device, fit_to_written, is_edited
 from training.prepare import must_write, tokenized
 from training.ranks import Ranks
 from training.report import Pace, announce_trial
 from training.run import Run
-from training.shape import adopt_shape, drafter_config
+from training.shape import drafter_config
 from training.state import Progress
 
 
@@ -40,7 +39,9 @@ def check_inputs(settings: Settings, resumed: Progress | None) -> TargetInfo:
         settings.data_limit = resumed.settings.get("data_limit")
     else:
         settings.data_limit = _data_limit(settings)
-        must_write(settings)  # reads every row
+        if not must_write(settings) and not settings.show_mask:  # which reads every row
+            of_writing = ["server", "temperature"] if settings.eval_data else ["server", "temperature", "thinking"]
+            settings.refuse_unused(dict.fromkeys(of_writing, "the data has all its answers and regenerate is off"))
     if settings.eval_data:
         given_prompts(info, settings)
     if settings.wandb_project:
@@ -60,10 +61,7 @@ def _check_init_from(settings: Settings, target: TargetInfo) -> None:
 
 def _data_limit(settings: Settings) -> int | None:
     """`conversations` limits the data only if it is given along with the data. A recipe's own is for written ones."""
-    if settings.given("conversations"):
-        is_limit = settings.origin("conversations") in (FLAG, settings.origin("data"))
-    else:
-        is_limit = is_edited(settings, "conversations")
+    is_limit = settings.origin("conversations") in (FLAG, settings.origin("data")) and settings.given("conversations")
     return settings.conversations if settings.data and is_limit else None
 
 
@@ -100,15 +98,6 @@ def _check_same_weights(target: Target, config: DrafterConfig) -> None:
         raise Refusal(f"{target.name} has other weights than {config.target} had when the run began: {advice}")
 
 
-def settle_settings(settings: Settings, target: Target | None) -> None:
-    """For a new run: choose what train.py leaves open. There is no target while a server writes the data."""
-    if target:
-        fit_to_device(settings, target)
-    fit_to_written(settings)
-    if target and settings.init_from != "scratch":
-        adopt_shape(target, settings)
-
-
 def keep_states(target: Target, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> None:
     """Have the target keep the hidden states that it makes in out_dir, up to `keep_gib` on each rank."""
     if settings.overwrite and not resumed:  # those of the run that is replaced would only take up the room
@@ -126,8 +115,6 @@ def drop_kept_states(target: Target, settings: Settings, ranks: Ranks) -> None:
     if ranks.rank == 0:
         for file in Path(settings.out_dir).glob("kept/*/rank*.bin"):
             shutil.rmtree(file.parent, ignore_errors=True)
-        with suppress(OSError):
-            Path(settings.out_dir, "kept").rmdir()
     ranks.wait()
 
 

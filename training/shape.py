@@ -12,12 +12,16 @@ import torch
 from checkpoint.config import FULL, SLIDING, DrafterConfig
 from checkpoint.files import read_config, read_weights
 from common.messages import Refusal, say
-from configurator import FLAG, Settings
+from configurator import Settings, as_flags
 from model import Drafter
 from target import Target
-from training.fit import FIT, SHAPE, as_flags, is_given
 
 LAYER_SETTINGS = ("layers", "sliding_layers")  # these two make DrafterConfig.layer_types
+# In fine-tuning these are the drafter's own unless they are given. A fork's new field is not among them.
+INHERITED = (
+    *LAYER_SETTINGS, "block_size", "sliding_window", "target_layer_ids", "mask_token_id", "intermediate_size",
+    "selector_rank", "selector_top_k", "codebook_mlp", "shortlist",
+)  # fmt: skip
 
 
 def config_fields(settings: Settings) -> list[str]:
@@ -78,11 +82,7 @@ def adopt_shape(target: Target, settings: Settings) -> None:
     """Make the settings describe the drafter that is fine-tuned, since the run records them."""
     actual = _shape_of(_fine_tuning_config(target, settings), settings)
     asked = _asked_for(target, settings)
-    overruled = {name: actual[name] for name in asked if asked[name] != actual[name]}
-    if overruled:
-        say(f"The config file's shape does not fit {settings.init_from}, which keeps its own: {as_flags(overruled)}")
     settings.update({name: value for name, value in actual.items() if name not in asked and value is not None})
-    settings.update(overruled)
 
 
 def _fine_tuning_config(target: Target, settings: Settings) -> DrafterConfig:
@@ -90,35 +90,26 @@ def _fine_tuning_config(target: Target, settings: Settings) -> DrafterConfig:
     asked = _asked_for(target, settings)
     config = _reshaped(start, asked, settings)
     config.check_mask_token(target)
-    if not _lost_tensors(start, config, target):
-        return config
-
-    # A config file is a whole recipe, and most are for new drafters. If its shape does not fit, the rest still applies.
-    for name in (*SHAPE, "mask_token_id"):
-        is_from_recipe = settings.origin(name) not in (None, FLAG, settings.origin("init_from"))
-        if is_from_recipe and name not in ("block_size", "shortlist"):  # those two suit any drafter
-            asked.pop(name, None)
-    config = _reshaped(start, asked, settings)
     lost = _lost_tensors(start, config, target)
     if lost:
         own = _shape_of(start, settings)
         changed = [name for name in asked if asked[name] != own[name]]
         raise Refusal(
             f"{as_flags({name: asked[name] for name in changed})} would drop or resize {lost[0]} of "
-            f"{settings.init_from}, which has {as_flags({name: own[name] for name in changed})}: "
-            "keep its shape, or train from scratch"
+            f"{settings.init_from}: keep its shape with {as_flags({name: own[name] for name in changed})}, "
+            "or train from scratch"
         )
     return config
 
 
 def _asked_for(target: Target, settings: Settings) -> dict[str, Any]:
-    """The shape settings that are given. A fork's own is not, while it has the same default as its field."""
-    defaults = {field.name: field.default for field in fields(DrafterConfig) if field.name not in FIT.fallbacks}
+    """The shape settings that are given, and a fork's own where train.py has another default than the field."""
+    defaults = {field.name: field.default for field in fields(DrafterConfig)}
     asked = {}
     for name in shape_names(settings):
         value = getattr(settings, name)
-        is_fields_default = name in defaults and not settings.given(name) and settings.default(name) == defaults[name]
-        if is_given(settings, name) and value is not None and not is_fields_default:
+        is_a_forks = name not in INHERITED and value != defaults[name]
+        if value is not None and (settings.given(name) or is_a_forks):
             asked[name] = _tapped_layers(target, value) if name == "target_layer_ids" else value
     return asked
 

@@ -8,26 +8,26 @@ Tensors go by name, so any number of ranks can read what another number wrote.
 """
 
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from torch import Tensor
 
+from checkpoint.folder import drafter_folder
 from common.files import FULL_DISK, read_tensors, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing
 from configurator import Settings
 from model import Drafter
 from training.optimizer import Optimizer
 from training.ranks import Ranks
-from training.settings import check_unchanged, run_settings
+from training.settings import OF_THE_COMMAND, run_settings
 
 FORMAT = 1
 
@@ -44,7 +44,7 @@ class Progress:
     skipped: int = 0  # steps in a row whose gradient was not finite
     log: list[dict[str, Any]] = field(default_factory=list)  # the evaluations so far
     peak_rounds: list[list[int]] = field(default_factory=list)  # of the evaluation with the highest tau_tree
-    # the exported drafter, at the top of out_dir
+    # the exported drafter, in out_dir/drafter
     exported_step: int | None = None
     best_tau: float = 0.0  # its tau_tree; 0 if there is no such drafter, or if it has not been evaluated
     engine_tau: float | None = None  # its tau as vLLM and SGLang run it, measured when the run ends
@@ -56,7 +56,9 @@ class Progress:
 def read_progress(out_dir: Path) -> Progress:
     path = out_dir / "state" / "progress.json"
     if not path.exists():
-        advice = "check out_dir, or repeat the first command, which keeps any data that it wrote"
+        advice = (
+            "check out_dir, which all nodes must see, or repeat the first command, which keeps any data that it wrote"
+        )
         raise NotFound(f"there is no run to resume in {out_dir}: {advice}")
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
@@ -79,7 +81,7 @@ def _find_exported_step(progress: Progress) -> None:
 
 
 def _how_to_start_anew(out_dir: Path) -> str:
-    if (out_dir / "config.json").exists():
+    if (drafter_folder(out_dir) / "config.json").exists():
         return f"--init_from={out_dir} with another --out_dir starts anew from its drafter"
     return "the first command with --overwrite starts anew"
 
@@ -115,8 +117,13 @@ def save_state(out_dir: Path, drafter: Drafter, optimizer: Optimizer, progress: 
 
     save_progress(out_dir, progress, ranks)
     if ranks.rank == 0:
-        for old in set(root.glob("step*")) - {folder}:
-            shutil.rmtree(old, ignore_errors=True)  # NFS keeps the files that are still mapped
+        remove_saves(out_dir, but=progress.folder)
+
+
+def remove_saves(out_dir: Path, but: str = "") -> None:
+    for folder in out_dir.glob("state/step*"):
+        if re.fullmatch(r"step\d+-[0-9a-f]{8}", folder.name) and folder.name != but:
+            shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the files that are still mapped
 
 
 def save_progress(out_dir: Path, progress: Progress, ranks: Ranks) -> None:
@@ -161,76 +168,10 @@ def _read_state(folder: Path, out_dir: Path) -> Iterator[tuple[str, Tensor]]:
         raise Refusal(f"{folder} is damaged ({error}): {_how_to_start_anew(out_dir)}") from error
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# out_dir: one run at a time, and none replaced by mistake.
-
-
 def saved_settings(settings: Settings) -> dict[str, Any]:
-    """What a resumed run starts from, before its command line is applied again."""
+    """What a resumed run starts from, before its flags are applied."""
     if settings.init_from != "resume":
         return {}
     progress = read_progress(Path(settings.out_dir))
     saved = run_settings(settings, progress.settings, progress.config)
-    return {name: value for name, value in saved.items() if name not in ("out_dir", "overwrite", "init_from")}
-
-
-@contextmanager
-def open_folder(settings: Settings, ranks: Ranks) -> Iterator[Progress | None]:
-    """Hold out_dir, and yield the run that is to go on in it, if any."""
-    out = Path(settings.out_dir)
-    if settings.show_mask:  # which writes nothing there
-        yield None
-        return
-    with ExitStack() as stack:
-        if ranks.rank == 0:
-            stack.enter_context(_locked(out))
-        ranks.wait()
-        progress = _run_to_resume(out, settings)
-        ranks.wait()  # all have looked before any writes
-        yield progress
-
-
-def clear_run(out: Path) -> None:
-    """For `overwrite`. The state goes first, so that a kill leaves no run that is half of two."""
-    for name in ("state/progress.json", "config.json", "model.safetensors", "log.jsonl"):
-        (out / name).unlink(missing_ok=True)
-    shutil.rmtree(out / "state", ignore_errors=True)
-
-
-def _run_to_resume(out: Path, settings: Settings) -> Progress | None:
-    """None for a new run, which is refused if it would replace something without `overwrite`."""
-    config = out / "config.json"
-    has_state = (out / "state" / "progress.json").exists()
-    prepares_again = has_state and settings.prepare_only and not settings.overwrite  # so the tokens must not change
-    if settings.init_from == "resume" or prepares_again:
-        progress = read_progress(out)
-        check_unchanged(settings, run_settings(settings, progress.settings, progress.config))
-        return progress
-    if config.exists() and b"DFlash" not in config.read_bytes() and not has_state:
-        raise Refusal(f"{out} holds a model that is not a drafter: give another --out_dir")
-    if has_state and not settings.overwrite:
-        raise Refusal(f"{out} holds a run: add --init_from=resume, another --out_dir, or --overwrite=True")
-    if config.exists() and not (settings.overwrite or settings.prepare_only):
-        raise Refusal(f"{out} holds a drafter: give another --out_dir, or add --overwrite=True")
-    return None
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    """The system drops the lock with the process, however that ends. A refused command leaves no folder behind."""
-    new_folders = [folder for folder in (out, *out.parents) if not folder.exists()]
-    lock = FileLock(out / ".lock")
-    with refusing("give an out_dir that you can write to"):
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise Refusal(f"another run is using {out}: wait for it to end, or give another --out_dir") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            (out / ".lock").unlink()
-            for folder in new_folders:
-                folder.rmdir()  # only if it is still empty
-        lock.release()
+    return {name: value for name, value in saved.items() if name not in OF_THE_COMMAND}
