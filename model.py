@@ -532,11 +532,11 @@ class Drafter(nn.Module):
         drafter.load_state_dict(read_weights(name_or_dir, like=drafter.state_dict()), assign=True)
         return drafter.to(target.device, dtype or target.dtype).eval()
 
-    def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None) -> None:
+    def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None, overwrite: bool = False) -> None:
         weights = self.state_dict()
         if isinstance(self.candidate_selector, EmbeddingSelector):  # extension: UBTree
             weights = self.candidate_selector.fold(weights)
-        write_drafter(folder, self.config.as_saved(), weights, self.target.config.model_type, dtype)
+        write_drafter(folder, self.config.as_saved(), weights, self.target.config.model_type, dtype, overwrite)
 
 
 def load_models(
