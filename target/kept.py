@@ -33,7 +33,7 @@ class KeptStates:
         self.limit = gibibytes * 2**30  # of this rank's file
         made_by = [target.identity, str(self.dtype).removeprefix("torch."), *map(str, layer_ids)]
         self.file = folder / "-".join(made_by) / f"rank{rank}.bin"
-        for outdated in set(folder.glob("*")) - {self.file.parent}:
+        for outdated in {file.parent for file in folder.glob("*/rank*.bin")} - {self.file.parent}:
             shutil.rmtree(outdated, ignore_errors=True)
         self.places: dict[bytes, tuple[Path, int, int]] = {}  # by hash: a file, an offset and a size
         self.indexed: dict[Path, int] = {}  # how far each file has been read
