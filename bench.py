@@ -22,8 +22,10 @@ from typing import Any
 from tqdm import tqdm
 
 import configurator
+from checkpoint.folder import mark, refuse_to_replace
 from checkpoint.locate import default_drafter
-from common.messages import Refusal, refusing
+from common.files import write_private
+from common.messages import Refusal
 from configurator import Settings
 from data.render import encode_prompt, parse_answer
 from ddtree import METHODS, check_budget, generate, method_class, needs_drafter
@@ -214,8 +216,8 @@ def main(settings: Settings) -> None:
     drafters = dict(zip(folders, loaded, strict=True))
     prompt_ids = [read_prompt(target, question.encode(target.tokenizer, thinking)) for question in questions]
     results |= {"machine": describe_machine(target), "settings": settings.stored()}
-    with refusing("give an out_dir that you can write to"):
-        Path(out_dir).mkdir(parents=True, exist_ok=True)
+    refuse_to_replace(Path(out_dir), "bench.json")
+    mark(Path(out_dir))
 
     # The answers, against the clock or not
     if timed:
@@ -231,7 +233,7 @@ def main(settings: Settings) -> None:
     results |= tau_tables(replays, groups, answers)
     results["prompts"] = prompt_rows(prompt_ids, groups, answers)
 
-    Path(out_dir, "bench.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+    write_private(Path(out_dir, "bench.json"), json.dumps(results, indent=1))
     print_results(results)
 
 

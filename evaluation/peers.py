@@ -17,7 +17,7 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
-from checkpoint.files import read_config
+from checkpoint.files import locate, read_config
 from common.messages import Refusal, say
 from evaluation.timing import Contender, Timing
 from model import Drafter
@@ -60,7 +60,7 @@ def _zlab_peer(target: Target, drafter_folder: str, temperature: float, top_k: i
     from dflash.model import DFlash2DraftModel, DFlashDraftModel, dflash_generate
 
     model_class = DFlash2DraftModel if read_config(drafter_folder).selector_rank else DFlashDraftModel
-    drafter = model_class.from_pretrained(drafter_folder, dtype=target.dtype).to(target.device).eval()
+    drafter = model_class.from_pretrained(locate(drafter_folder), dtype=target.dtype).to(target.device).eval()
 
     def with_zlab(ids: Tensor, max_new_tokens: int) -> Tensor:
         target.head.requires_grad_(True)  # as transformers loads it: their slice goes through a frozen head slowly
