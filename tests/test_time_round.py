@@ -91,7 +91,7 @@ def test_the_gpu_report_times_every_phase_beside_its_floor(llama, capsys):
         command(gpu_report)
     with pretend_gpu(), patch("subprocess.run") as pytest_run, patch("torch.compile", lambda code, **_: code):
         pytest_run.return_value.stdout = "...\n7 passed\n"
-        command(gpu_report, **SMALL | dict(target=llama, row_length=128))
+        command(gpu_report, **SMALL | dict(target=llama, row_length=128, device="cuda"))
     output = capsys.readouterr().out
     assert "Pretend, torch" in output and "CUDA tests: 7 passed" in output
     assert [len(cells(output, name)) for name in PHASES] == [4] * 4
