@@ -68,7 +68,7 @@ class Batch:
         max_new_tokens: int,
         temperature: float = 0.0,
         seed: int = 0,
-        top_k: int = 0,
+        top_k: int | None = None,
         keep: bool = True,
         **options: Any,
     ) -> None:
