@@ -60,8 +60,8 @@ seed = 0  # for the draw, and for sampling
 # the answers
 max_new_tokens = 128  # the longest answer
 temperature = 0.0  # 0 is greedy
-top_k = 0  # sample among this many best tokens; 0 for all
-top_p = 1.0  # and among the best that make up this much probability
+top_k: int | None = None  # sample among this many best tokens; 0 for all. These three default to the checkpoint's
+top_p: float | None = None  # and among the best that make up this much probability
 min_p: float | None = None  # and among those that have this share of the best one's probability
 stop_strings: str | list[str] | None = None  # end an answer with the token that completes one of these
 # what to measure
@@ -141,7 +141,7 @@ def measure_speed(
         programs = []
         if llama_cpp:
             chain_drafter = drafters[first_folder] if "chain" in chosen_methods() else None
-            programs = llama_cpp_contenders(llama_cpp, target, chain_drafter, Path(scratch), temperature)
+            programs = llama_cpp_contenders(llama_cpp, target, chain_drafter, Path(scratch), sampling())
         warm_up(peers + ours, prompt_ids, max_new_tokens)
         for index, ids in enumerate(tqdm(prompt_ids, "timing", leave=False)):
             for contender in peers + ours:

@@ -172,8 +172,8 @@ def generate(
     temperature: float = 0.0,
     tree_budget: int | str = "auto",
     *,
-    top_k: int | None = 0,
-    top_p: float | None = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
     min_p: float | None = None,
     seed: int | None = None,
     stop_strings: str | Sequence[str] | None = None,
@@ -184,7 +184,7 @@ def generate(
     """Yield the tokens of each target pass, up to a stop, `max_new_tokens` or the end of the target's context.
 
     `method` is one of METHODS: by default "all", or "plain" with no drafter. `block_size` can lower the drafter's.
-    The other arguments mean what they do in transformers.
+    The other arguments mean what they do in transformers, and a sampling rule left at None is the checkpoint's.
     """
     sampler = Sampler(
         target, prompt_ids, max_new_tokens, temperature, seed, top_k, top_p, min_p, stop_strings, logits_processor

@@ -46,8 +46,8 @@ thinking = False  # let a reasoning model think first
 # the text
 max_new_tokens = 256  # the longest answer
 temperature = 0.0  # 0 is greedy
-top_k = 0  # sample among this many best tokens; 0 for all
-top_p = 1.0  # and among the best that make up this much probability
+top_k: int | None = None  # sample among this many best tokens; 0 for all. These three default to the checkpoint's
+top_p: float | None = None  # and among the best that make up this much probability
 min_p: float | None = None  # and among those that have this share of the best one's probability
 stop_strings: str | list[str] | None = None  # end the answer with the token that completes one of these
 seed: int | None = None  # repeats a sample, under any method and budget

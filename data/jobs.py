@@ -32,9 +32,11 @@ class Request:
     is_learnt: bool = False  # the reply becomes training data, and is not just a step in making up a prompt
 
     @property
-    def top_k(self) -> int:
-        """0 for all tokens. The far tail derails a prompt that is being made up."""
-        return 40 if isinstance(self.prompt, str) and not self.is_learnt else 0
+    def cutoffs(self) -> dict[str, Any]:
+        """An answer is sampled by the checkpoint's. Made-up prompts need more variety, but the far tail derails them."""
+        if self.is_learnt:
+            return {}
+        return {"top_k": 40 if isinstance(self.prompt, str) else 0, "top_p": 1.0}
 
 
 Job = Generator[Request, Message | None, Any]
@@ -61,8 +63,9 @@ class Local:
         self.limits: dict[Job, int] = {}
 
     def add(self, job: Job, request: Request, prompt_ids: list[int]) -> None:
-        sampling = request.max_new_tokens, request.temperature, request.seed, request.top_k
-        self.batch.add(job, prompt_ids, *sampling, keep=request.is_learnt, stop_strings=request.enough or None)
+        sampling = request.max_new_tokens, request.temperature, request.seed
+        stop_strings = request.enough or None
+        self.batch.add(job, prompt_ids, *sampling, keep=request.is_learnt, stop_strings=stop_strings, **request.cutoffs)
         self.limits[job] = request.max_new_tokens
 
     def step(self) -> list[tuple[Job, Message | RowRefusal]]:

@@ -7,6 +7,7 @@ or with a Refusal, which stops the writing. What may pass, such as a 503 or an a
 import json
 import os
 import queue
+import socket
 import threading
 import time
 import urllib.request
@@ -14,12 +15,14 @@ from contextlib import suppress
 from http.client import HTTPException, InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
+from urllib.parse import urlsplit
 
 from common.messages import Refusal, say
 from data.jobs import Job, Request, RowRefusal
 from data.layouts import Message, to_message
 from data.template import ANY_PROMPT, template_options, with_json_arguments
 from target.info import TargetInfo
+from target.sampling import cutoffs
 
 Body = dict[str, Any]
 
@@ -59,7 +62,8 @@ class Server:
         self._has_answered = False
         self._has_warned = False
         self._refused_extras: set[str] = set()
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        proxies = {} if _is_on_this_machine(url) else urllib.request.getproxies()
+        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler(proxies))
         self._replies: queue.SimpleQueue[tuple[Job, Message | Exception]] = queue.SimpleQueue()
 
     def add(self, job: Job, request: Request, prompt_ids: list[int]) -> None:
@@ -134,11 +138,12 @@ class Server:
         return self._read_reply(reply, prompt_ids)
 
     def _standard_fields(self, request: Request) -> Body:
+        _, top_p, _ = self._cutoffs(request)
         body: Body = {
             "model": self.model,
             "max_tokens": request.max_new_tokens,
             "temperature": request.temperature,
-            "top_p": 1.0,
+            "top_p": top_p,
             "seed": request.seed,
         }
         if request.enough:
@@ -155,9 +160,10 @@ class Server:
         """Those that make a server sample as `Local` does, and send the tokens back. Most skip what they don't know."""
         rules = self._target.generation_config if self._target else None
         penalty = getattr(rules, "repetition_penalty", None) or 1.0
+        top_k, _, min_p = self._cutoffs(request)
         extras: Body = {
-            "top_k": request.top_k or -1,
-            "min_p": getattr(rules, "min_p", None) or 0.0,
+            "top_k": top_k or -1,
+            "min_p": min_p or 0.0,
             "repetition_penalty": penalty,
             "repeat_penalty": penalty,  # llama.cpp's name
             "skip_special_tokens": False,
@@ -173,6 +179,9 @@ class Server:
         if isinstance(request.prompt, str) and prompt_ids:
             extras["prompt"] = prompt_ids  # in place of the text, which a server would give a second BOS token
         return extras
+
+    def _cutoffs(self, request: Request) -> tuple[int, float, float | None]:
+        return cutoffs(self._target, **request.cutoffs) if self._target else (0, 1.0, None)
 
     def _post(self, route: str, body: Body) -> tuple[int, bytes]:
         """The status and the body of the server's reply."""
@@ -232,6 +241,16 @@ class Server:
         if self._key:
             text = text.replace(self._key, "***")
         return repr(text[:200])
+
+
+def _is_on_this_machine(url: str) -> bool:
+    """By any of its names or addresses: a socket can be bound only to an address of this machine."""
+    with suppress(OSError, ValueError):
+        for family, kind, _, _, address in socket.getaddrinfo(urlsplit(url).hostname, 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return True
+    return False
 
 
 def _on_the_wire(message: Message) -> Message:

@@ -22,6 +22,7 @@ from common.messages import Refusal, say
 from evaluation.timing import Contender, Timing
 from model import Drafter
 from target import Target
+from target.sampling import cutoffs
 
 Peer = Callable[[Tensor, int], Tensor]  # a prompt [1, T] and max_new_tokens -> the prompt and its answer
 
@@ -30,12 +31,13 @@ def python_contenders(
     target: Target,
     drafter_folder: str,
     temperature: float,
-    top_k: int,
-    top_p: float,
+    top_k: int | None,
+    top_p: float | None,
     min_p: float | None,
     stop_strings: str | list[str] | None,
 ) -> list[Contender]:
     """transformers' `generate`, and those of its prompt lookup and z-lab's `dflash` that can run these settings."""
+    top_k, top_p, min_p = cutoffs(target, top_k, top_p, min_p)  # or transformers would take a top_k of 50
     options: dict[str, Any] = dict(do_sample=False, eos_token_id=target.stop_ids or None, pad_token_id=0)
     if temperature:
         options |= dict(do_sample=True, temperature=temperature, top_k=top_k, top_p=top_p)
@@ -51,7 +53,7 @@ def python_contenders(
     peers: dict[str, Peer] = {"generate": with_transformers}
     if not target.is_recurrent:  # the others cannot take a rejected token back out of a recurrent state
         peers["generate, prompt lookup"] = partial(with_transformers, prompt_lookup_num_tokens=10)
-        if importlib.util.find_spec("dflash") and stop_strings is None and not min_p:  # it has neither setting
+        if importlib.util.find_spec("dflash") and stop_strings is None and not (temperature and min_p):  # it has neither setting
             peers["z-lab dflash_generate"] = _zlab_peer(target, drafter_folder, temperature, top_k, top_p)
     return [Contender(name, partial(_time_peer, target, peer)) for name, peer in peers.items()]
 
@@ -110,7 +112,7 @@ def check_build(checkout: str) -> None:
 
 
 def llama_cpp_contenders(
-    checkout: str, target: Target, drafter: Drafter | None, scratch: Path, temperature: float
+    checkout: str, target: Target, drafter: Drafter | None, scratch: Path, sampling: dict[str, Any]
 ) -> list[Contender]:
     """Plain decoding in F16 and Q8_0, and F16 with the drafter if one is given. Their files go into `scratch`."""
     root = Path(checkout).expanduser()
@@ -118,6 +120,8 @@ def llama_cpp_contenders(
     if not Path(target_folder).is_dir():
         target_folder = snapshot_download(target.name, allow_patterns=["*.json", "*.safetensors", "*.model"])
     threads = ["-t", torch.get_num_threads()]
+    top_k, top_p, min_p = cutoffs(target, sampling["top_k"], sampling["top_p"], sampling["min_p"])
+    sampler = ["--temp", sampling["temperature"], "--top-k", top_k, "--top-p", top_p, "--min-p", min_p or 0]
 
     def convert(source: str | Path, name: str, weight_type: str, *flags: str) -> Path:
         file = scratch / f"{name}.gguf"
@@ -140,7 +144,7 @@ def llama_cpp_contenders(
         files = ["-m", f16_file, "-md", draft_file, "-f", prompt_file, "--no-escape"]
         drafts = ["--spec-type", "draft-dflash", "--spec-draft-n-max", slots]
         sizes = ["-c", len(prompt) + length + 256, "-n", length - 1]
-        report = _call(root / SPECULATIVE, *files, *drafts, *sizes, "--temp", temperature, *threads).stderr
+        report = _call(root / SPECULATIVE, *files, *drafts, *sizes, *sampler, *threads).stderr
         [prefill_seconds] = re.findall(r"encoded +\d+ tokens in +([\d.]+)", report)
         [(tokens, decoding_seconds)] = re.findall(r"decoded +(\d+) tokens in +([\d.]+)", report)
         return Timing(int(tokens), float(prefill_seconds), float(decoding_seconds), prefill_tokens=0)

@@ -20,6 +20,7 @@ from torch import Tensor
 from common.devices import argmax, send
 from common.graphs import pad_rows
 from common.messages import Refusal
+from target.info import TargetInfo
 from target.target import Target
 from target.text import StopStrings
 
@@ -38,8 +39,8 @@ class Sampler:
         max_new_tokens: int,
         temperature: float = 0.0,
         seed: int | None = None,
-        top_k: int | None = 0,
-        top_p: float | None = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
         min_p: float | None = None,
         stop_strings: str | Sequence[str] | None = None,
         logits_processor: Callable | Sequence[Callable] | None = None,
@@ -60,9 +61,7 @@ class Sampler:
         config.do_sample = not self.greedy
         config.num_beams = 1
         config.temperature = float(temperature)
-        config.top_k = int(top_k or 0)
-        config.top_p = top_p
-        config.min_p = config.min_p if min_p is None else min_p
+        config.top_k, config.top_p, config.min_p = cutoffs(target, top_k, top_p, min_p)
         config.max_length = len(self.prompt) + self.room
         config._eos_token_tensor = send(torch.tensor(self.stop_ids), target.device) if self.stop_ids else None
         given: Any = logits_processor if isinstance(logits_processor, Sequence | None) else [logits_processor]
@@ -157,7 +156,21 @@ def gumbel(seed: int, position: int, size: int, device: torch.device) -> Tensor:
     return -(-uniform.log()).log()
 
 
-def check_sampling(max_new_tokens: Any, temperature: Any, top_k: Any = 0, top_p: Any = 1.0, min_p: Any = None) -> None:
+def cutoffs(
+    target: TargetInfo, top_k: int | None = None, top_p: float | None = None, min_p: float | None = None
+) -> tuple[int, float, float | None]:
+    """Each is the one given, or else the checkpoint's, or else off, as in vLLM."""
+    checkpoint = target.generation_config
+    if top_k is None:
+        top_k = max(checkpoint.top_k or 0, 0)  # vLLM's -1 means off too
+    if top_p is None:
+        top_p = checkpoint.top_p or 1.0
+    if min_p is None:
+        min_p = checkpoint.min_p
+    return int(top_k), top_p, min_p
+
+
+def check_sampling(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> None:
     for name, count in dict(max_new_tokens=max_new_tokens, top_k=top_k or 0).items():
         if not (isinstance(count, Real) and count % 1 == 0 and not count < 0):
             raise Refusal(f"{name} is {count!r}: give a whole number, 0 or more")
