@@ -11,7 +11,7 @@ from transformers.utils import cached_file, is_peft_available
 
 from common.messages import Refusal, refusing_errors
 from target.stops import eos_ids, find_stop_ids
-from target.supported import check_supported, ropes_of
+from target.supported import check_not_gguf, check_supported, ropes_of
 
 LARGE = 60e6  # layers times the square of the width, in a model of about a billion parameters
 
@@ -97,6 +97,7 @@ def read_info(name_or_dir: str | Path) -> TargetInfo:
     folder = Path(name_or_dir).expanduser()
     name = str(folder.resolve() if folder.is_dir() else name_or_dir)
     with refusing_errors(f"cannot load target {name}: give the folder or hub name of a model or an adapter"):
+        check_not_gguf(name)
         base = _base_model(name)
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
         generation_config = _read_generation_config(base)

@@ -3,6 +3,8 @@
 The config is asked first because that is quick, and because some faults show only in a long text.
 """
 
+import re
+from pathlib import Path
 from typing import cast
 
 from transformers import (
@@ -16,6 +18,21 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from common.messages import Refusal
 
 DELTANET_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")  # deltanet.py has a tree pass for their linear attention
+
+
+def check_not_gguf(name_or_dir: str | Path) -> None:
+    """Refuse a GGUF file, a folder whose only weights are such files, and a hub name such as owner/model-GGUF:Q8_0."""
+    path = Path(name_or_dir).expanduser()
+    if path.is_dir():
+        suffixes = {file.suffix.lower() for file in path.glob("*")}
+        is_gguf = ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}
+    elif path.is_file():
+        with path.open("rb") as file:
+            is_gguf = file.read(4) == b"GGUF"  # Ollama's files have no suffix
+    else:
+        is_gguf = bool(re.search(r"[-_.]gguf(:\w+)?$", path.name.lower()))
+    if is_gguf:
+        raise Refusal(f"{name_or_dir} is in llama.cpp's GGUF format: give the safetensors checkpoint it was made from")
 
 
 def check_supported(name: str, config: PreTrainedConfig) -> None:
@@ -37,6 +54,8 @@ def check_supported(name: str, config: PreTrainedConfig) -> None:
         reason = f"the attention of {family} changes along a long text. Use another family"
     elif getattr(text_config, "use_bidirectional_attention", None) in (True, "all"):
         reason = "its attention is bidirectional. Use a causal language model"
+    elif not quant_method and "group_size" in (getattr(config, "quantization", None) or ()):
+        reason = "it is quantised with MLX, which transformers cannot read. Use the checkpoint that it was made from"
     elif quant_method and not any(known.startswith(quant_method) for known in AUTO_QUANTIZER_MAPPING):
         reason = f"it is quantised with {quant_method}, which transformers cannot read. Use another checkpoint of it"
     else:
