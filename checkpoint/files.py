@@ -17,6 +17,7 @@ from checkpoint.engines import engine_notes
 from checkpoint.folder import DRAFTER_FILES, drafter_folder, holds, local_target
 from common.files import read_tensors, safetensors_paths, write_synced, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
+from target.supported import check_not_gguf
 
 ROOT = Path(__file__).parents[1]  # of the checkout, or of the installed package
 NO_DRAFTER = "give a folder that train.py wrote, or a hub name that you have access to"
@@ -25,6 +26,7 @@ NO_DRAFTER = "give a folder that train.py wrote, or a hub name that you have acc
 def read_config(name_or_dir: str | Path) -> DrafterConfig:
     path = _find(name_or_dir, "config.json")
     if path is None:
+        check_not_gguf(name_or_dir)
         raise NotFound(f"no drafter at {name_or_dir} (no config.json): {NO_DRAFTER}")
     try:
         if _find(name_or_dir, "mask_embedding.pt"):
