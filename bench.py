@@ -33,6 +33,7 @@ from evaluation.peers import check_build, llama_cpp_contenders, python_contender
 from evaluation.prompts import Question, draw_prompts
 from evaluation.replay import Recording, as_served, takes_budget, write_answers
 from evaluation.report import describe_code, describe_machine, print_results
+from evaluation.settings import FIXED_TREES, check_cutoffs_are_used, check_template_takes, refuse_unused
 from evaluation.tables import SERVED, STREAK, Replays, prompt_rows, speed_tables, tau_tables
 from evaluation.timing import Contender, Timing, compare_texts, time_rounds, warm_up
 from model import Drafter, load_models
@@ -51,11 +52,11 @@ compile = False  # also compile one layer of each kind, once for each size of tr
 # the prompts
 data: str | None = None  # files of prompts or conversations, with commas between; by default 30 built-in prompts
 fields: str | None = None  # which fields of a row hold the prompt and the answer, such as problem,solution
-prompts = 20  # how many to draw from each file, or from the built-in ones
+prompts = 20  # the most to draw from each file, or from the built-in ones
 categories: str | None = None  # of the rows that name a category, keep these alone; with commas between
 system: str | None = None  # the system prompt of the conversation that `turns` measures
 turns = 1  # above 1, also ask that many of the prompts as one conversation
-thinking = False  # let a reasoning model think first
+thinking = False  # let a reasoning model think first; unless this is given, a row may say so for itself
 seed = 0  # for the draw, and for sampling
 # the answers
 max_new_tokens = 128  # the longest answer
@@ -90,7 +91,7 @@ def chosen_methods() -> list[str]:
     return [name for name in METHODS if name in names]
 
 
-def check_settings() -> None:
+def check_settings(settings: Settings) -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
     chosen_methods()  # refuses an unknown one before any model is loaded
     for budget in as_list(tree_budget):
@@ -103,6 +104,26 @@ def check_settings() -> None:
         raise Refusal("there is nothing to measure: give at least one tree_budget and one tau_budget")
     if llama_cpp:
         check_build(llama_cpp)
+
+    check_cutoffs_are_used(settings)
+    if data is None:
+        refuse_unused(settings, "fields categories", "data is not given")
+    if turns == 1:
+        refuse_unused(settings, "system", "turns is 1")
+    if set(chosen_methods()) <= FIXED_TREES:
+        refuse_unused(settings, "tree_budget tau_budget", "none of the methods takes a budget")
+    if not timed:
+        refuse_unused(settings, "baselines llama_cpp" if baselines else "llama_cpp", "timed is False")
+    if not timed and turns == 1:
+        refuse_unused(settings, "tree_budget", "timed is False, and replays take tau_budget")
+
+
+def check_is_ours(results_file: Path) -> None:
+    """Only an earlier run's results are replaced."""
+    with refusing("give another out_dir"):
+        stored = results_file.read_bytes() if results_file.exists() else b""
+    if stored and not all(key in stored for key in (b'"machine":', b'"tau_budget":')):
+        raise Refusal(f"{results_file} is not bench.py's own: move it, or give another out_dir")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -171,7 +192,7 @@ def measure_turns(target: Target, drafter: Drafter, questions: list[Question]) -
     rows = []
     for turn, text in enumerate(islice(cycle(user_texts), turns), start=1):
         messages.append({"role": "user", "content": text})
-        ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
+        ids = encode_prompt(target.tokenizer, messages, thinking=thinking, max_length=target.max_length)
         timing = answer(ids)
         messages.append(parse_answer(target.tokenizer, ids, timing.text, target.stop_ids))
         rows.append({"turn": turn, "prompt tokens": len(ids), "first token, ms": 1000 * timing.prefill_seconds})
@@ -204,7 +225,8 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
 
 
 def main(settings: Settings) -> None:
-    check_settings()
+    check_settings(settings)
+    check_is_ours(Path(out_dir, "bench.json"))
     results = describe_code()  # now, as the checkout may be edited during the run
 
     # The prompts, and the models
@@ -214,7 +236,11 @@ def main(settings: Settings) -> None:
     folders = (settings.drafter or default_drafter(out_dir)).split(",")
     target, loaded = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
     drafters = dict(zip(folders, loaded, strict=True))
-    prompt_ids = [read_prompt(target, question.encode(target.tokenizer, thinking)) for question in questions]
+    check_template_takes(settings, target.tokenizer)
+    prompt_ids = []
+    for question in questions:
+        thinks = thinking if settings.given("thinking") else question.conversation.get("thinking", thinking)
+        prompt_ids.append(read_prompt(target, question.encode(target.tokenizer, thinks, target.max_length)))
     results |= {"machine": describe_machine(target), "settings": settings.stored()}
     refuse_to_replace(Path(out_dir), "bench.json")
     mark(Path(out_dir))

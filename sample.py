@@ -13,17 +13,18 @@ On a terminal, the colour changes with each pass of the target.
 import io
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle, tee
-from pathlib import Path
 from typing import Any
 
 import configurator
 from checkpoint.locate import default_drafter
 from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
+from data.files import NOT_UTF8
 from data.render import encode_prompt, parse_answer
 from ddtree import check_budget, generate, needs_drafter
+from evaluation.settings import FIXED_TREES, check_cutoffs_are_used, check_template_takes, refuse_unused
 from model import load_models
 from target import Target, stream_text
 from target.sampling import check_sampling
@@ -42,7 +43,7 @@ prompt: str | None = None  # by default standard input, or else an example
 prompt_file: str | None = None  # a UTF-8 file to read it from
 system: str | None = None  # the system prompt
 chat = False  # take each line of standard input as the next turn
-thinking = False  # let a reasoning model think first
+thinking = False  # let a reasoning model think first, where its template has a switch for that
 # the text
 max_new_tokens = 256  # the longest answer
 temperature = 0.0  # 0 is greedy
@@ -58,14 +59,13 @@ block_size: int | None = None  # lower than the drafter's own, to draft less
 
 EXAMPLE = "A baker makes 12 trays of 8 rolls and sells 70 of the rolls. How many rolls are left?"
 COLOURS = (36, 33, 35, 32)  # cyan, yellow, magenta, green
-UTF8: dict[str, Any] = dict(encoding="utf-8-sig", errors="surrogateescape")  # `checked` names any bad bytes
+MAX_PROMPT = 16_000_000  # characters, or some four million tokens
 
 
 def main(settings: Settings) -> None:
-    check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
-    check_budget(tree_budget)
+    check_settings(settings)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(**UTF8, newline=None)
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     messages = [] if system is None else [{"role": "system", "content": checked(system, "system")}]
     first_prompt = read_first_prompt()
 
@@ -73,6 +73,7 @@ def main(settings: Settings) -> None:
     if needs_drafter(method) or not settings.target:  # a drafter also names its target
         folders = [settings.drafter or default_drafter(out_dir)]
     target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
+    check_template_takes(settings, target.tokenizer)
     drafter = drafters[0] if needs_drafter(method) else None
     options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
     options |= dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
@@ -81,9 +82,25 @@ def main(settings: Settings) -> None:
 
     for turn in user_turns(first_prompt):
         messages.append({"role": "user", "content": turn})
-        ids = encode_prompt(target.tokenizer, messages, thinking=thinking)
+        ids = encode_prompt(target.tokenizer, messages, thinking=thinking, max_length=target.max_length)
         answer = show(target, generate(target, drafter, ids, max_new_tokens, stop_strings=stop_strings, **options))
         messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
+
+
+def check_settings(settings: Settings) -> None:
+    check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
+    check_cutoffs_are_used(settings)
+    check_budget(tree_budget)
+    if method in FIXED_TREES:
+        refuse_unused(settings, "tree_budget", f"method {method} takes no budget")
+    if not needs_drafter(method):
+        refuse_unused(settings, "block_size", f"method {method} uses no drafter")
+    if not needs_drafter(method) and settings.target:
+        refuse_unused(settings, "drafter out_dir", f"method {method} uses no drafter, and target is given")
+    if settings.drafter:
+        refuse_unused(settings, "out_dir", "drafter is given")
+    if prompt is not None:
+        refuse_unused(settings, "prompt_file", "prompt is given")
 
 
 def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:
@@ -106,18 +123,16 @@ def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:
 
 def read_first_prompt() -> str | None:
     """From the setting, the file or standard input, or else an example. A chat needs none."""
-    if prompt is not None and prompt_file is not None:
-        raise Refusal("prompt and prompt_file are both set: give one of them")
     if prompt is not None:
         text = checked(prompt, "prompt")
-    elif prompt_file:
-        with refusing("check prompt_file"):
-            text = checked(Path(prompt_file).read_text(**UTF8), prompt_file).rstrip("\n")
+    elif prompt_file is not None:
+        with refusing("check prompt_file"), open(prompt_file, encoding="utf-8-sig") as file:
+            text = read_text(file.read, prompt_file).rstrip("\n")
     elif chat:
         return None
     else:
-        piped = "" if sys.stdin.isatty() else sys.stdin.read()
-        text = checked(piped or EXAMPLE, "standard input").rstrip("\n")
+        piped = "" if sys.stdin.isatty() else read_text(sys.stdin.read, "standard input")
+        text = (piped or EXAMPLE).rstrip("\n")
     if not text.strip():
         raise Refusal("the prompt is empty: give some text with --prompt, --prompt_file or standard input")
     return text
@@ -129,19 +144,33 @@ def user_turns(first_prompt: str | None) -> Iterator[str]:
     while chat:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
+        line = read_text(sys.stdin.readline, "standard input")
         if not line:  # Ctrl-D
             return
-        turn = checked(line, "standard input").lstrip("\ufeff").strip()
+        turn = line.lstrip("\ufeff").strip()
         if turn:
             yield turn
 
 
-def checked(text: str, source: str) -> str:
+def read_text(read: Callable[[int], str], source: str) -> str:
+    """`read` is a method of a stream that decodes strictly."""
+    try:
+        text = read(MAX_PROMPT)
+    except UnicodeDecodeError:
+        raise Refusal(f"{source} {NOT_UTF8}") from None
+    if "\0" in text:  # UTF-16 with no byte-order mark decodes to this
+        raise Refusal(f"{source} {NOT_UTF8}")
+    if len(text) == MAX_PROMPT:
+        raise Refusal(f"{source} has over {MAX_PROMPT:,} characters, far past the target's context: shorten it")
+    return text
+
+
+def checked(text: str, name: str) -> str:
+    """Python lets bad bytes into the command line."""
     try:
         text.encode()
     except UnicodeError:
-        raise Refusal(f"{source} is not UTF-8: save it or send it as UTF-8") from None
+        raise Refusal(f"{name} is not UTF-8: set the terminal to UTF-8, or use prompt_file") from None
     return text
 
 

@@ -2,7 +2,7 @@
 
 reading    files.py -> layouts.py -> read.py
 writing    write.py -> invent.py, jobs.py, server.py -> folder.py, kept.py
-tokens     template.py -> answers.py -> render.py -> pack.py
+tokens     template.py -> answers.py -> render.py -> loops.py, split.py -> pack.py
 """
 
 from data.read import read_conversations

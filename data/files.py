@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from filelock import FileLock
 
@@ -24,6 +24,7 @@ Rows = Iterator[tuple[str, Any]]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".parquet")  # what is read from a folder, gzipped or not
 HUB_COPY = ".hub.jsonl"  # ends the name of a file of rows from the hub
 TOO_DEEP = "the row is nested too deeply"
+NOT_UTF8 = "is not UTF-8: save it as UTF-8 (Notepad: Save As, Encoding; PowerShell: Set-Content -Encoding utf8)"
 _GAP = re.compile(r"[\s,\ufeff]+")  # between rows; files joined with cat leave byte-order marks there
 
 
@@ -43,12 +44,39 @@ def file_rows(file: Path, longest: int) -> Rows:
         return
     open_file: Any = gzip.open if file.suffix.lower() == ".gz" else open
     read_rows = _text_rows if suffix(file) == ".txt" else _json_rows
-    # Bad bytes are let through here, to be named with the line that they are on.
-    with refusing("check data"), open_file(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+    with refusing("check data"), open_file(file, "rt", encoding="utf-8-sig") as stream:
         try:
             yield from read_rows(stream, file, longest)
+        except UnicodeDecodeError as error:
+            line = _line_of(error, stream.buffer)
+            raise Refusal(f"{file}:{line}: the file {NOT_UTF8}") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise Refusal(f"{file}: broken gzip file ({error}); copy or compress it again") from None
+
+
+def rows_by_id(files: list[Path]) -> Rows:
+    """The rows of JSON Lines files, sorted by their `id`. Only their places are held in memory."""
+    places = []  # id, file, line, offset
+    with refusing("check data"):
+        for file in files:
+            offset = 0
+            with file.open("rb") as stream:
+                for number, line in enumerate(stream, start=1):
+                    if line.strip():
+                        places.append((_id_of(line, f"{file}:{number}"), file, number, offset))
+                    offset += len(line)
+        for _, file, number, offset in sorted(places):
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                yield f"{file}:{number}", json.loads(stream.readline())
+
+
+def _id_of(line: bytes, location: str) -> float:
+    """A row that was added by hand has none, and comes last."""
+    try:
+        return float(json.loads(line).get("id", "inf"))
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise Refusal(f"{location}: not a whole row of JSON in UTF-8; fix or remove it") from None
 
 
 def hub_rows(source: str, limit: int | None) -> Rows:
@@ -101,13 +129,25 @@ def _json_line(row: Any) -> bytes:
     return f"{json.dumps(row, default=as_text)}\n".encode()
 
 
+def _line_of(error: UnicodeDecodeError, stream: BinaryIO) -> int | str:
+    """The line of the bad byte. The error holds the last bytes that were read from the stream."""
+    if not stream.seekable():  # a pipe
+        return "?"
+    place = stream.tell() - len(error.object) + error.start
+    stream.seek(0)
+    line_ends = itertools.accumulate(map(len, stream))
+    return next(number for number, end in enumerate(line_ends, start=1) if end > place)
+
+
 def _text_rows(stream: TextIO, file: Path, longest: int) -> Rows:
     lines = iter(lambda: stream.readline(longest), "")
     for number, line in enumerate(lines, start=1):
         if len(line) == longest:
             raise Refusal(f"{file}:{number}: a row has more than {longest:,} characters; split or remove it")
-        if line.strip():
-            yield f"{file}:{number}", line.strip()
+        if "\0" in line:  # UTF-16 with no byte-order mark decodes to this
+            raise Refusal(f"{file}:{number}: the file {NOT_UTF8}")
+        if prompt := line.lstrip("\ufeff").strip():
+            yield f"{file}:{number}", prompt
 
 
 def _json_rows(stream: TextIO, file: Path, longest: int) -> Rows:

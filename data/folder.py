@@ -8,22 +8,21 @@ rank0.jsonl ...  each rank appends a conversation a line, with its row number as
 import filecmp
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from common.files import FULL_DISK, write_synced
 from common.messages import Refusal, refusing, say
-from data.invent import normalised
 from data.layouts import Conversation, to_json
-from data.read import SETTINGS
+from data.read import RANK_FILES, SETTINGS
 
 _REFUSED = ".refused"
 _WRITER = ("identity", "server_model")  # the settings that say who wrote; each is None where it is not known
 
 
 class Folder:
-    """One rank's view of the folder. `rows`, `refused` and `prompts` cover the files of all ranks."""
+    """One rank's view of the folder. `rows` and `refused` cover the files of all ranks."""
 
     def __init__(self, path: Path, settings: dict[str, Any], rank: int, world_size: int) -> None:
         self.path = path
@@ -32,18 +31,19 @@ class Folder:
         self.world_size = world_size
         self.rows: set[int] = set()
         self.refused: set[int] = set()
-        self.prompts: set[str] = set()  # the invented ones, normalised, so that none is invented twice
         self._read_to: dict[Path, int] = {}  # by file, the end of its last whole line
         self._has_stored_settings = False
 
-    def open(self, earlier_data_hashes: Callable[[], Iterable[str]]) -> None:
-        """Take up what is there, or refuse it untouched if other settings wrote it."""
+    def open(self, moot: Collection[str] = ()) -> None:
+        """Take up what is there, or refuse it untouched if other settings wrote it. Those in `moot` may differ."""
         with refusing("check out_dir"):
             if not any(self.path.glob("*.jsonl")):
                 return
-            self._check_settings(earlier_data_hashes)
-            for file in self.path.glob("rank*.jsonl"):
-                damaged = self._read_new_lines(file)
+            if not (self.path / SETTINGS).is_file():
+                raise Refusal(f"{self.path} holds files that no run wrote: move it, or change out_dir")
+            self._check_settings(moot)
+            for file in self.path.glob(RANK_FILES):
+                damaged = self._read_lines(file)
                 if damaged and int(file.stem.removeprefix("rank")) % self.world_size == self.rank:
                     self._blank_out(file, damaged)
             for file in self.path.glob(f"{_REFUSED}*"):
@@ -55,9 +55,6 @@ class Folder:
                 self._store_settings()
             line = f"{to_json(conversation)}\n".encode(errors="replace")
             write_synced(self.path / f"rank{self.rank}.jsonl", [line], "ab")
-        if self.settings["data"] is None:  # hear of the prompts that other ranks have invented
-            for file in self.path.glob("rank*.jsonl"):
-                self._read_new_lines(file)
 
     def record_refused(self, rows: set[int]) -> Path:
         file = self.path / f"{_REFUSED}{self.rank}"
@@ -73,58 +70,53 @@ class Folder:
         draft.replace(self.path / SETTINGS)  # in one piece, as other ranks may be reading it
         self._has_stored_settings = True
 
-    def _check_settings(self, earlier_data_hashes: Callable[[], Iterable[str]]) -> None:
+    def _check_settings(self, moot: Collection[str]) -> None:
         now = self.settings
         file = self.path / SETTINGS
         try:
-            stored = dict(json.loads(file.read_bytes())) if file.exists() else {}
+            stored = dict(json.loads(file.read_bytes()))
         except (ValueError, TypeError):
             say(f"{file} is damaged: its conversations are taken to be those of these settings")
             return
         if "identity" not in stored:  # the first release had both names in one
             stored["target"], _, stored["server_model"] = str(stored.get("target", "?")).partition(" served as ")
-        if stored.get("data") not in (None, now["data"]) and stored["data"] in earlier_data_hashes():
-            stored["data"] = now["data"]
 
         # A target is known by its weights. A server's is not, and then its name is all that there is to go by.
         unknown = {key for key in _WRITER if not (stored.get(key) and now[key])}
-        changed = [key for key in now if key not in {"target", *unknown} and stored.get(key, "?") != now[key]]
+        compared = [key for key in now if key not in {"target", *unknown, *moot}]
+        changed = [key for key in compared if stored.get(key, "?") != now[key]]
         is_renamed = "identity" in unknown and stored["target"] != now["target"]
         if "identity" in changed or (is_renamed and _plainly_differ(stored["target"], now["target"])):
             raise Refusal(f"{self.path} was written by another target ({stored['target']}): move it, or change out_dir")
         if changed:
             was = ", ".join(f"{key.replace('max_length', 'row_length')}={stored.get(key, '?')}" for key in changed)
-            raise Refusal(f"{self.path} was written with other settings ({was}): move it, or change out_dir")
+            raise Refusal(
+                f"{self.path} was written with other settings ({was}): give those, or change out_dir. "
+                f"To train on it as it is, give --data={self.path} without regenerate and fields"
+            )
         if is_renamed:
             say(f"{self.path} was written by {stored['target']}, which is taken to be {now['target']}")
         self.settings = now | {key: stored.get(key) for key in _WRITER if not now[key]}
 
-    def _read_new_lines(self, file: Path) -> list[tuple[int, int]]:
-        """Returns the start and size of each line that is damaged or cut off. Its row counts as missing."""
+    def _read_lines(self, file: Path) -> list[tuple[int, int]]:
+        """Note the file's rows. Returns the start and size of each line that is damaged or cut off."""
         damaged = []
-        start = self._read_to.get(file, 0)
+        start = 0
         with file.open("rb") as lines:
-            lines.seek(start)
-            for line in lines:
-                if line.endswith(b"\n") and self._add_line(line):
+            for number, line in enumerate(lines, start=1):
+                try:
+                    conversation = json.loads(line)
+                except ValueError:
+                    conversation = None
+                if isinstance(conversation, dict) and "id" not in conversation:
+                    raise Refusal(f"{file}:{number} is a row that no run wrote: move it to a file of its own")
+                if isinstance(conversation, dict) and line.endswith(b"\n"):
+                    self.rows.add(conversation["id"])
                     self._read_to[file] = start + len(line)
                 else:
                     damaged.append((start, len(line)))
                 start += len(line)
         return damaged
-
-    def _add_line(self, line: bytes) -> bool:
-        """Note the line's row and prompt. False if it holds no conversation."""
-        try:
-            conversation = json.loads(line.decode())
-            messages = [] if "text" in conversation else conversation["messages"]
-            prompts = [message["content"] for message in messages if message["role"] == "user"]
-            self.rows.add(conversation["id"])
-        except (ValueError, KeyError, TypeError):
-            return False
-        if prompts and self.settings["data"] is None:
-            self.prompts.add(normalised(prompts[0]))
-        return True
 
     def _blank_out(self, file: Path, damaged: list[tuple[int, int]]) -> None:
         """In place, as other ranks may be reading the file."""

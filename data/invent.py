@@ -24,11 +24,6 @@ def is_capable(target: TargetInfo) -> bool:
     return bool(target.tokenizer.chat_template) and target.is_large
 
 
-def normalised(prompt: str) -> str:
-    """Prompts that differ only in case, spacing or punctuation are the same prompt."""
-    return re.sub(r"\W", "", prompt).casefold()
-
-
 def shorten(tokenizer: Any, text: str, max_tokens: int) -> str:
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return tokenizer.decode(ids[:max_tokens])
@@ -38,8 +33,8 @@ def shorten(tokenizer: Any, text: str, max_tokens: int) -> str:
 # A small target
 
 
-def invent(tokenizer: Any, rng: random.Random, seen: set[str], max_tokens: int) -> Job:
-    """Make up one prompt of at most `max_tokens` that is not in `seen`, and add it there."""
+def invent(tokenizer: Any, rng: random.Random, max_tokens: int) -> Job:
+    """Make up one prompt of at most `max_tokens`."""
     [name] = rng.choices(list(CATEGORIES), [category.share for category in CATEGORIES.values()])
     if not tokenizer.chat_template:  # a base model
         name = "text"
@@ -60,9 +55,8 @@ def invent(tokenizer: Any, rng: random.Random, seen: set[str], max_tokens: int) 
         if ending == DOCSTRING:
             prompt += "\n```"
         prompt = shorten(tokenizer, prompt, max_tokens)
-        if ended and normalised(prompt) not in seen:
+        if ended:
             break
-    seen.add(normalised(prompt))
     return {"messages": [{"role": "user", "content": prompt}], "category": name}
 
 
@@ -87,8 +81,8 @@ _DOCUMENTS = "an article, a report, a manual, a source file, meeting notes, an e
 _ORDERS = ("Summarize the above", "Based on the text above,", "Rewrite the", "From the above, list", "Question:")
 
 
-def improvise(tokenizer: Any, rng: random.Random, seen: set[str], max_tokens: int) -> Job:
-    """Make up a conversation's start, of about `max_tokens` at most, with a prompt that is new to `seen`."""
+def improvise(tokenizer: Any, rng: random.Random, max_tokens: int) -> Job:
+    """Make up a conversation's start, of about `max_tokens` at most."""
     task = rng.choice(_TASKS.split(",")).strip()
     language = rng.choice(list(_FIRST_WORDS)) if rng.random() < FOREIGN else "English"
     hint = [{"role": "system", "content": f"The user needs help with {task}, and writes in {language}."}]
@@ -106,10 +100,9 @@ def improvise(tokenizer: Any, rng: random.Random, seen: set[str], max_tokens: in
     first_words = _FIRST_WORDS[language].split() if language in _FIRST_WORDS else [""]
     for _ in range(TRIES):
         prompt, ended = yield from user_turn(tokenizer, hint, rng.choice(first_words), room, rng)
-        if ended and normalised(prompt) not in seen:
+        if ended:
             break
     prompt = shorten(tokenizer, prompt, room)  # bytes that are not UTF-8 come back as more tokens
-    seen.add(normalised(prompt))
 
     if rng.random() < LONG:
         spare = max_tokens - room - len(encode(tokenizer, system_prompt))

@@ -33,7 +33,7 @@ class Request:
 
     @property
     def cutoffs(self) -> dict[str, Any]:
-        """An answer is sampled by the checkpoint's. Made-up prompts need more variety, but the far tail derails them."""
+        """An answer takes the checkpoint's. A made-up prompt needs more variety, but the far tail derails it."""
         if self.is_learnt:
             return {}
         return {"top_k": 40 if isinstance(self.prompt, str) else 0, "top_p": 1.0}

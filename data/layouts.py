@@ -28,6 +28,7 @@ _THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thought")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 _BEFORE_PROMPT = ("context", "contexts", "passage", "document", "documents", "article")
 _AFTER_PROMPT = ("instruction", "question", "query", "input", "choices", "options")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # of a tool call
 _WEIGHTS = ("loss", "weight")  # on a message, where 0 or false means that it is not learnt
 
 
@@ -38,17 +39,14 @@ class FollowUps(dict[str, Any]):
     """
 
 
-def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation, set[str]]:
-    """A row in our shape, and the names of its fields that were not read.
-
-    With first_release, only what commit 5cdaef7 read: the hashes that it stored can be checked in no other way.
-    """
+def to_conversation(row: Any) -> tuple[Conversation, set[str]]:
+    """A row in our shape, and the names of its fields that were not read."""
     row = _fields({"prompt": row} if isinstance(row, str) else row, "a row")
     keys = list(row)
     chat = _take(row, *_CHATS)
     turns = _parsed(chat, list, "messages") if chat else _turns_from_columns(row)
     turns = [_fields(turn, "a message") for turn in turns]
-    messages = [_message(turn, first_release) for turn in turns]
+    messages = [_message(turn) for turn in turns]
 
     conversation: Conversation
     if messages:
@@ -67,7 +65,7 @@ def to_conversation(row: Any, first_release: bool = False) -> tuple[Conversation
 
     options = _parsed(row.pop("chat_template_kwargs", None) or {}, dict, "chat_template_kwargs")
     _add_common_keys(conversation, row, options)
-    if messages and not first_release:
+    if messages:
         flagged = _finish_messages(messages[-len(turns) :], turns)
         if chat:
             flagged += _add_logged_answer(messages, row)
@@ -87,11 +85,6 @@ def to_message(turn: Any) -> Message:
     message = _message(turn)
     _add_thought(message, turn)
     return message
-
-
-def without_flags(conversation: Conversation) -> Conversation:
-    """As commit fd0f1ce read it, to check the hashes which that release stored."""
-    return {key: value for key, value in conversation.items() if key != "not_learnt"}
 
 
 def to_json(value: Any) -> str:
@@ -321,7 +314,7 @@ def _as_turns(role: str, value: Any) -> list[Any]:
     return [item if isinstance(item, dict) else {"role": role, "content": item} for item in items if item is not None]
 
 
-def _message(turn: Fields, first_release: bool = False) -> Message:
+def _message(turn: Fields) -> Message:
     given_role = str(_take(turn, "role", "from")).strip().lower()
     if given_role not in _ROLES:
         raise Refusal(f"unknown role {given_role!r:.40}; set each message's role to system, user, assistant or tool")
@@ -337,12 +330,12 @@ def _message(turn: Fields, first_release: bool = False) -> Message:
     if role == "tool" and isinstance(content, dict):
         content = to_json(content)
     parts = content if isinstance(content, list) else [content]
-    thought_parts = [] if first_release else [part for part in parts if _is_thought_part(part)]
+    thought_parts = [part for part in parts if _is_thought_part(part)]
 
     message: Message = {"role": role, "content": _text([part for part in parts if part not in thought_parts])}
     if thought := _take(turn, "reasoning_content", "reasoning") or thought_parts:
         message["reasoning_content"] = _text(thought)
-    if calls := _tool_calls(calls or [], first_release):
+    if calls := _tool_calls(calls or []):
         message["tool_calls"] = calls
     for key in ("tool_call_id", "name"):
         if key in turn:
@@ -354,9 +347,8 @@ def _is_thought_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _THOUGHTS
 
 
-def _tool_calls(value: Any, first_release: bool = False) -> list[Fields]:
+def _tool_calls(value: Any) -> list[Fields]:
     """In OpenAI's shape, but with the arguments as an object."""
-    argument_keys = ("arguments",) if first_release else ("arguments", "parameters", "args", "input")
     value = _parsed(value, (list, dict), "tool_calls")
     calls = []
     for given in value if isinstance(value, list) else [value]:
@@ -364,7 +356,7 @@ def _tool_calls(value: Any, first_release: bool = False) -> list[Fields]:
         function = _fields(given.get("function", given), "a tool call's function")
         if not isinstance(function.get("name"), str):
             raise Refusal("a tool call has no name; give it a function with a name and arguments")
-        arguments = _parsed(_take(function, *argument_keys) or {}, dict, "a tool call's arguments")
+        arguments = _parsed(_take(function, *_ARGUMENTS) or {}, dict, "a tool call's arguments")
         call = {"id": given["id"]} if "id" in given else {}
         calls.append(call | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls

@@ -1,7 +1,7 @@
 """Tokenise once into files that every rank maps, and pack their documents into rows.
 
 tokens.bin     one uint32 a token: its id, with the loss mask in the top bit
-documents.bin  three int64 a document: its start, its length, and a hash of its conversation's prompts
+documents.bin  three int64 a document: its start, its length, and its chat's key, which decides its side (split.py)
 meta.json      the format's version, what the files were made from, and a checksum of their contents ("fingerprint")
 """
 
@@ -22,18 +22,19 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common.files import FULL_DISK, write_synced
-from common.messages import Refusal, escape_controls, refusing, say
+from common.messages import Refusal, escape_controls, refusing
 from data.kept import tokenizer_checksum
-from data.layouts import Conversation, without_flags
-from data.read import SETTINGS, Source
+from data.loops import loop_start
+from data.read import Source
 from data.render import Document, decode, encode_documents
-from data.template import is_shown_whole
+from data.split import KEYS, Asked, asked_in, chat_keys, tested_rows
+from data.template import is_shown_whole, on_a_fixed_day
 
 VERSION = 1  # of the files' format
-RENDERING = 2  # raise it when the same data gives other tokens: new runs then tokenise anew, and resumed ones do not
+RENDERING = 3  # raise it when the same data gives other tokens: new runs then tokenise anew, and resumed ones do not
 HELD_OUT_SHARE = 0.02
+ALL_TESTED = "all its chats are in eval_data or in a test split; leave eval_data out, and some are held out instead"
 _MASK_BIT = 1 << 31
-_KEYS = 1 << 56  # hashes of prompts lie below this
 _OPEN_ROWS = 256  # rows that the packer fills at once
 
 
@@ -43,6 +44,7 @@ class Row(NamedTuple):
     lengths: torch.Tensor  # [documents]
 
 
+@on_a_fixed_day()
 def tokenize(
     data: str,
     tokenizer: Tokenizer,
@@ -53,34 +55,40 @@ def tokenize(
     vocab_size: int | None = None,
     limit: int | None = None,
     fields: str | None = None,
+    tests: Sequence[Asked] = (),
     resumes: str | None = None,
 ) -> None:
     """Write the corpus into folder, unless it is already there. Call this on one rank.
 
+    The chats of `tests` are left out, and so are those of the data's own test split.
     `resumes` is the checksum of the corpus that a run has been training on. No other corpus is then written.
     """
     folder = Path(folder).expanduser()
+    _check_is_ours(folder)
     vocab_size = vocab_size or _MASK_BIT
-    source = Source(data, limit, fields=fields, tokenizer_hash=tokenizer_checksum(tokenizer))
+    source = Source(data, limit, fields, tokenizer_checksum(tokenizer), for_training=True)
 
     # A quick pass tells whether the corpus is there already, and finds a broken line before the slow pass.
-    rules = json.dumps([_describe(tokenizer), sorted(stop_ids), row_length, vocab_size]).encode()
-    source_hash = hashlib.sha256(rules + _row_hashes(source, (conversation for _, conversation in source))).hexdigest()
+    digest = hashlib.sha256(json.dumps([_describe(tokenizer), sorted(stop_ids), row_length, vocab_size]).encode())
+    asked = []
+    for _, conversation in source:
+        digest.update(hashlib.sha256(json.dumps(conversation, default=str).encode()).digest())
+        asked.append(asked_in(conversation, tokenizer))
     source.report()
+    left_out = tested_rows(asked, [*tests, *(asked_in(test, tokenizer) for test in source.tests)])
+    made_from = {"rendering": RENDERING, "source": digest.hexdigest(), "left_out": left_out}
     meta = _read_meta(folder)
-    if meta and resumes is None and meta["source"] == source_hash and meta.get("rendering") == RENDERING:
+    if resumes is None and made_from.items() <= meta.items():
         return
-    if meta and resumes == meta["fingerprint"]:
-        if meta["source"] == source_hash:
-            return
-        earlier_hashes = _earlier_source_hashes(data, limit, tokenizer, stop_ids, row_length, vocab_size)
-        if "rendering" not in meta and not fields and meta["source"] in earlier_hashes:
-            say(f"{folder} was made from this data by an earlier release: the run keeps those tokens")
-            return
+    if meta and resumes == meta["fingerprint"] and meta["source"] == made_from["source"]:
+        return
 
+    keys: dict[int, int] = dict(enumerate(chat_keys(asked)))  # by row
+    for row in left_out:
+        del keys[row]
     with _drafts(folder) as drafts:
         try:
-            report = _write(source, tokenizer, stop_ids, row_length, vocab_size, drafts)
+            report = _write(source, keys, tokenizer, stop_ids, row_length, vocab_size, drafts)
         except Refusal as error:
             if resumes:
                 raise Refusal(f"the data has changed since the run began: {error}") from None
@@ -88,19 +96,18 @@ def tokenize(
         checksum = _checksum(drafts["tokens.bin"], drafts["documents.bin"], row_length)
         if resumes not in (None, checksum):
             raise Refusal(
-                "the data has changed since the run began, or the tokenizer or row_length has: restore it, "
-                "or start a new run in another out_dir, with this one as init_from"
+                "the data has changed since the run began, or the tokenizer has, or an earlier release tokenised it: "
+                "resume without --data, restore the data, or start anew in another out_dir with this one as init_from"
             )
         split_keys = np.fromfile(drafts["documents.bin"], "<i8")[2::3]
         meta = {
             "fingerprint": checksum,
             "report": report,
             "version": VERSION,
-            "rendering": RENDERING,
-            "source": source_hash,
             "row_length": row_length,
-            "held_out": min(len(set(split_keys)) // 20, 8),  # prompts, at the least
+            "held_out": min(len(set(split_keys)) // 20, 8),  # chats, at the least
             "bytes": {name: drafts[name].stat().st_size for name in ("tokens.bin", "documents.bin")},
+            **made_from,
         }
         write_synced(drafts["meta.json"], [json.dumps(meta, indent=2).encode()])
 
@@ -122,39 +129,11 @@ def _drafts(folder: Path) -> Iterator[dict[str, Path]]:
         undo.pop_all()
 
 
-def _row_hashes(source: Source, conversations: Iterable[Conversation]) -> bytes:
-    """Those of the source's conversations, joined. Rows that the target wrote come in no fixed order, so are sorted."""
-    hashes = [hashlib.sha256(json.dumps(conversation, default=str).encode()).digest() for conversation in conversations]
-    if source.files and (source.files[0].parent / SETTINGS).exists():
-        hashes.sort()
-    return b"".join(hashes)
-
-
-def _earlier_source_hashes(
-    data: str, limit: int | None, tokenizer: Tokenizer, stop_ids: Collection[int], row_length: int, vocab_size: int
-) -> Iterator[str]:
-    """What earlier releases may have recorded of this data. They read less of a row, and had other stop tokens."""
-    described = hashlib.sha256(f"[{json.dumps(_describe(tokenizer))}, ".encode())
-    subsets = [some for size in range(len(stop_ids) + 1) for some in itertools.combinations(stop_ids, size)]
-
-    # fd0f1ce could have one more stop token: one that also ends a reasoning channel.
-    source = Source(data, limit)
-    row_hashes = _row_hashes(source, (without_flags(conversation) for _, conversation in source))
-    one_more = ({*stop_ids, token} for token in tokenizer.added_tokens_decoder)
-    for stops in itertools.chain(subsets, one_more):
-        digest = described.copy()
-        digest.update(f"{sorted(stops)}, {row_length}, {vocab_size}]".encode() + row_hashes)
-        yield digest.hexdigest()
-
-    # 5cdaef7 hashed the rows' text in one go.
-    digests = [described.copy() for _ in subsets]
-    for digest, stops in zip(digests, subsets, strict=True):
-        digest.update(f"{sorted(stops)}, {row_length}]".encode())
-    for _, conversation in Source(data, limit, first_release=True):
-        text = json.dumps(conversation, default=str).encode()
-        for digest in digests:
-            digest.update(text)
-    yield from (digest.hexdigest() for digest in digests)
+def _check_is_ours(folder: Path) -> None:
+    """Other programs have a tokens.bin or a meta.json too. Ours come with a documents.bin, or with its draft."""
+    is_taken = (folder / "tokens.bin").exists() or (folder / "meta.json").exists()
+    if is_taken and not any(folder.glob("documents.bin*")):
+        raise Refusal(f"{folder} holds files that are no corpus of ours: move it, or change out_dir")
 
 
 def _describe(tokenizer: Tokenizer) -> list[Any]:
@@ -186,27 +165,34 @@ def _checksum(tokens_file: Path, documents_file: Path, row_length: int) -> str:
 
 def _write(
     source: Source,
+    keys: dict[int, int],
     tokenizer: Tokenizer,
     stop_ids: Collection[int],
     row_length: int,
     vocab_size: int,
     drafts: dict[str, Path],
 ) -> str:
-    """Fill the drafts of tokens.bin and documents.bin, and return the report."""
+    """Fill the drafts of tokens.bin and documents.bin, and return the report. A row that has no key is left out."""
     counts: Counter[str] = Counter()
     entries = array.array("q")
 
     def token_bytes() -> Iterator[bytes]:
-        for location, conversation in tqdm(source, "tokenising", source.rows, leave=False, disable=None):
+        rows = tqdm(source, "tokenising", source.rows, leave=False, disable=None)
+        for row, (location, conversation) in enumerate(rows):
+            if row not in keys:
+                counts["tested"] += 1
+                continue
             try:
                 documents = encode_documents(tokenizer, conversation, stop_ids, max_length=row_length)
+                for document in documents:
+                    counts.update(_unmask_loops(document, tokenizer, stop_ids, row_length))
                 stored = [_as_stored(ids[:row_length], mask[:row_length], vocab_size) for ids, mask in documents]
             except Refusal as error:
                 source.skipped.add(location, error)
                 continue
             for tokens in stored:
                 if len(tokens):
-                    entries.extend([counts["tokens"], len(tokens), _split_key(conversation)])
+                    entries.extend([counts["tokens"], len(tokens), keys[row]])
                     counts["tokens"] += len(tokens)
                     yield tokens.tobytes()
             _count(counts, documents, row_length)
@@ -217,12 +203,30 @@ def _write(
     write_synced(drafts["tokens.bin"], token_bytes())
     write_synced(drafts["documents.bin"], [np.array(entries, dtype="<i8").tobytes()])
     report = _report(source, counts, row_length)
+    if not keys:
+        raise Refusal(f"{source.path}: {ALL_TESTED}")
     if not counts["learnt_tokens"]:
         fix = "raise row_length" if counts["dropped"] else "give it answers that the target's template accepts"
         raise Refusal(f"{source.path}: no assistant token is left to train on, so {fix}: {report}")
     if len(set(entries[2::3])) < 2:
-        raise Refusal(f"{source.path}: one prompt cannot be both trained on and held out; add other conversations")
+        raise Refusal(f"{source.path}: one chat cannot be both trained on and held out; add other conversations")
     return report
+
+
+def _unmask_loops(document: Document, tokenizer: Tokenizer, stop_ids: Collection[int], row_length: int) -> Counter[str]:
+    """Take the repeats of each answer that loops out of the loss mask, in place, and count them."""
+    ids, mask = document
+    counts: Counter[str] = Counter()
+    edges = np.flatnonzero(np.diff([False, *mask, False]))
+    for start, end in edges.reshape(-1, 2).tolist():
+        answer = ids[start : min(end, row_length)]
+        if end > row_length and ids[end - 1] in stop_ids:  # the row cuts it, but it did come to an end
+            answer.append(ids[end - 1])
+        kept = loop_start(tokenizer, answer, stop_ids)
+        if kept < len(answer):
+            mask[start + kept : end] = [False] * (end - start - kept)
+            counts.update(looping=1, repeated_tokens=end - start - kept)
+    return counts
 
 
 def _count(counts: Counter[str], documents: list[Document], row_length: int) -> None:
@@ -248,6 +252,8 @@ def _report(source: Source, counts: Counter[str], row_length: int) -> str:
     ]
     notes = {
         "cut_short": "answers hit the length limit (max_new_tokens or row_length)",
+        "looping": f"answers loop, and their repeats ({counts['repeated_tokens']:,} tokens) are not learnt",
+        "tested": "are left out, as their chats are in eval_data or in a test split",
         "unshown": "have a system prompt, tools or documents that the template ignores",
         "unanswered": "have no answer",
     }
@@ -265,14 +271,6 @@ def _as_stored(ids: list[int], mask: list[bool], vocab_size: int) -> np.ndarray:
         raise Refusal(f"it has token {tokens.max()}, which the target has no embedding for")
     tokens[learnt] |= _MASK_BIT
     return tokens
-
-
-def _split_key(conversation: Conversation) -> int:
-    """A hash of the prompts alone, so that duplicates and new answers stay on one side of the split."""
-    messages = conversation.get("messages", [])
-    prompts = [message["content"] for message in messages if message["role"] in ("system", "user")]
-    digest = hashlib.sha256(json.dumps(prompts or conversation.get("text")).encode()).digest()
-    return int.from_bytes(digest[:7])
 
 
 class Corpus:
@@ -293,9 +291,9 @@ class Corpus:
         entries = np.memmap(folder / "documents.bin", dtype="<i8", mode="r").reshape(-1, 3)
         self._starts, self._lengths, keys = entries.T
 
-        # The lowest keys are held out. In a small file the line moves, to leave a few prompts on either side.
+        # The lowest keys are held out. In a small file the line moves, to leave a few chats on either side.
         distinct = np.unique(keys)
-        below_the_line = int(np.searchsorted(distinct, int(HELD_OUT_SHARE * _KEYS)))
+        below_the_line = int(np.searchsorted(distinct, int(HELD_OUT_SHARE * KEYS)))
         fewest = max(meta.get("held_out", 0), min(len(distinct) // 8, 4), 1)
         count = min(max(below_the_line, fewest), len(distinct) - 1)
         held = keys < distinct[count]
@@ -323,6 +321,13 @@ class Corpus:
         """Up to count training documents from all over the data, each a row of its own."""
         shuffled = np.random.default_rng(0).permutation(self._training)
         return [self._row([document]) for document in shuffled[:count]]
+
+    def trains_on(self, prompt: list[int]) -> bool:
+        """Whether a training document starts with these tokens."""
+        starts = self._starts[self._training][self._lengths[self._training] >= len(prompt)]
+        for place, token in enumerate(prompt):
+            starts = starts[self._tokens[starts + place] % _MASK_BIT == token]
+        return len(starts) > 0
 
     def training_tokens(self) -> tuple[int, int]:
         """How many an epoch has, and how many of them are in the loss mask."""

@@ -24,19 +24,35 @@ _PIECE = 1 << 16  # characters; a tokenizer takes some 250 bytes of memory for e
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, messages: list[Message], tools: list[dict] | None = None, thinking: bool = False
+    tokenizer: Tokenizer,
+    messages: list[Message],
+    tools: list[dict] | None = None,
+    thinking: bool = False,
+    max_length: int = sys.maxsize,
 ) -> list[int]:
-    """The tokens that the target is given to write the next answer from."""
-    return encode(tokenizer, render(tokenizer, {"messages": messages, "tools": tools, "thinking": thinking}))
+    """The tokens that the target is given to write the next answer of a live conversation from."""
+    conversation = {"messages": messages, "tools": tools, "thinking": thinking, "is_live": True}
+    return encode_to_answer(tokenizer, conversation, max_length)
 
 
 def encode_opening(tokenizer: Tokenizer, conversation: Conversation, thinking: bool = False) -> list[int]:
     """The prompt for a conversation's first answer. Plain text is all prompt."""
-    if "text" in conversation:
-        return _encode_text(tokenizer, conversation["text"])
-    messages = conversation["messages"]
+    messages = conversation.get("messages", [])
     opening = conversation | {"messages": messages[: _first_user(messages) + 1], "thinking": thinking}
-    return encode(tokenizer, render(tokenizer, opening))
+    return encode_to_answer(tokenizer, opening)
+
+
+def encode_to_answer(tokenizer: Tokenizer, conversation: Conversation, max_length: int = sys.maxsize) -> list[int]:
+    """The prompt for the conversation's next answer. One far past max_length is refused from its start alone."""
+    if "text" in conversation:
+        text = conversation["text"]
+        ids, length = _encode_head(tokenizer, text, max_length, add_special_tokens=not _has_bos(tokenizer, text))
+    else:
+        text = render(tokenizer, conversation)
+        ids, length = _encode_head(tokenizer, text, max_length)
+    if length < len(text):
+        raise Refusal(f"the prompt has over {len(ids):,} tokens and the target's context {max_length:,}: shorten it")
+    return ids
 
 
 def encode_documents(
@@ -99,15 +115,22 @@ def open_turn(tokenizer: Tokenizer, messages: list[Message]) -> tuple[str, str]:
 
 def encode(tokenizer: Tokenizer, text: str, exact: int = sys.maxsize, **options: bool) -> list[int]:
     """A long text goes in pieces, to save memory. Past its first `exact` tokens there may be zeros, to be counted."""
-    options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False} | options  # templates add BOS
-    head_length = _PIECE + 8 * exact
-    ids = tokenizer.encode(text[:head_length], **options)
-    while len(ids) < 2 * exact and head_length < len(text):  # twice, as the tokens next to the cut can be wrong
-        head_length *= 2
-        ids = tokenizer.encode(text[:head_length], **options)
+    ids, head_length = _encode_head(tokenizer, text, exact, **options)
     for start in range(head_length, len(text), _PIECE):
-        ids += [0] * len(tokenizer.encode(text[start : start + _PIECE], **options))
+        piece_ids, _ = _encode_head(tokenizer, text[start : start + _PIECE], exact, **options)
+        ids += [0] * len(piece_ids)
     return ids
+
+
+def _encode_head(tokenizer: Tokenizer, text: str, exact: int, **options: bool) -> tuple[list[int], int]:
+    """The tokens of as many characters as it takes to get the first `exact` right, and that number of characters."""
+    options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False} | options  # templates add BOS
+    length = _PIECE + 8 * exact
+    ids = tokenizer.encode(text[:length], **options)
+    while len(ids) < 2 * exact and length < len(text):  # twice, as the tokens next to the cut can be wrong
+        length *= 2
+        ids = tokenizer.encode(text[:length], **options)
+    return ids, length
 
 
 def decode(tokenizer: Tokenizer, ids: list[int], skip_special_tokens: bool = False) -> str:
@@ -191,8 +214,11 @@ def _text_document(
 
 def _encode_text(tokenizer: Tokenizer, text: str, max_length: int = sys.maxsize) -> list[int]:
     """With the tokenizer's BOS token, unless the text starts with that already."""
-    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return encode(tokenizer, text, max_length, add_special_tokens=not has_bos)
+    return encode(tokenizer, text, max_length, add_special_tokens=not _has_bos(tokenizer, text))
+
+
+def _has_bos(tokenizer: Tokenizer, text: str) -> bool:
+    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 
 def _end_of_text(tokenizer: Tokenizer, stop_ids: Collection[int]) -> list[int]:

@@ -8,8 +8,11 @@ import functools
 import itertools
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -28,6 +31,8 @@ ANY_CALL: dict[str, Any] = {
     "function": {"name": "any_tool", "arguments": {"key": "value"}},
 }
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_/]+\]")  # such as <|channel|> or [THINK]
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")  # the group is the format, in its quotes
+_DAY: ContextVar[datetime | None] = ContextVar("day", default=None)  # that templates are told; None is today
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,10 @@ class Style:
     text_start: str = ""
     text_end: str = ""  # the first tag after a text, which is mostly the stop token
     call_start: str = ""  # what stands before a tool's name
+    prompt_start: str = ""  # the last tag before the user's words
     prompt_ends: tuple[str, ...] = ()  # what follows the user's words in a prompt, with thinking off and on
     adds_bos: bool = False
+    has_thinking_switch: bool = False  # whether a prompt with thinking on differs from one with thinking off
 
     def opens_thought(self, prompt: str) -> bool:
         """Whether the prompt has begun a thought for the target."""
@@ -81,6 +88,16 @@ def render(tokenizer: Tokenizer, conversation: Conversation, answer: Message | N
         return _apply(tokenizer, style, conversation | {"messages": history}, answer)
 
 
+@contextmanager
+def on_a_fixed_day() -> Iterator[None]:
+    """Some templates print the date, as Llama 3.2's and gpt-oss's do. A run's tokens must not change at midnight."""
+    before = _DAY.set(datetime(2026, 1, 15))
+    try:
+        yield
+    finally:
+        _DAY.reset(before)
+
+
 def template_options(conversation: Conversation) -> dict[str, Any]:
     """The variables that the template gets besides the messages. The switch for thinking goes by two names."""
     thinking = conversation.get("thinking", False)
@@ -88,12 +105,17 @@ def template_options(conversation: Conversation) -> dict[str, Any]:
 
 
 def templated_prompt(tokenizer: Tokenizer, conversation: Conversation) -> str | None:
-    """The conversation's only message, if that has been through this template already, as in a log of /completions."""
+    """The conversation's only message, if that has been through this template already, as in a log of /completions.
+
+    A live prompt never has, whatever it quotes.
+    """
     messages = conversation["messages"]
-    style = style_of(tokenizer)
-    if len(messages) != 1 or not messages[0]["content"].endswith(style.prompt_ends):
+    if conversation.get("is_live") or len(messages) != 1:
         return None
+    style = style_of(tokenizer)
     prompt = messages[0]["content"]
+    if not (style.prompt_start in prompt and prompt.endswith(style.prompt_ends)):
+        return None
     return tokenizer.bos_token + prompt.removeprefix(tokenizer.bos_token) if style.adds_bos else prompt
 
 
@@ -147,18 +169,26 @@ def _apply(tokenizer: Tokenizer, style: Style, conversation: Conversation, answe
     messages = conversation["messages"] + ([answer] if answer else [])
     if not tokenizer.chat_template:
         return _as_plain_text(messages)
+    tools = conversation.get("tools") or None
     try:
         text = tokenizer.apply_chat_template(
             [_as_wanted(style, message) for message in messages],
-            tools=conversation.get("tools") or None,
+            tools=tools,
             add_generation_prompt=answer is None,
             tokenize=False,
-            chat_template=None,  # so that a row's options cannot bring a template of their own
+            chat_template=_template(tokenizer, tools),  # and a row's options cannot bring one of their own
             **template_options(conversation),
         )
     except Exception as error:  # a template is a program, and fails in any of a program's ways
         raise Refusal(f"the target's chat template refuses these messages: {str(error)!r:.200}") from None
     return str(text)
+
+
+def _template(tokenizer: Tokenizer, tools: list[dict] | None) -> str:
+    """The tokenizer's own. On a fixed day, that day's date stands in place of each call for today's."""
+    template = tokenizer.get_chat_template(tools=tools)
+    day = _DAY.get()
+    return _ASKS_THE_DATE.sub(lambda call: day.strftime(call[1]), template) if day else template
 
 
 def _as_plain_text(messages: list[Message]) -> str:
@@ -196,8 +226,9 @@ def _read_style(tokenizer: Tokenizer, template: str) -> Style:
     """`template` is there for the cache, as a tokenizer can be given another."""
     style = Style()
     if tokenizer.chat_template:
-        for read_more in (_read_wants, _read_prompt_markers, _read_thought_markers, _read_text_markers, _read_call):
-            style = read_more(tokenizer, style)
+        with on_a_fixed_day():
+            for read_more in (_read_wants, _read_prompt_markers, _read_thought_markers, _read_text_markers, _read_call):
+                style = read_more(tokenizer, style)
     return style
 
 
@@ -229,7 +260,15 @@ def _read_prompt_markers(tokenizer: Tokenizer, style: Style) -> Style:
     prompts = [_print(tokenizer, style, thinking=thinking) for thinking in (False, True)]
     ends = [prompt.partition(_PROMPT_MARK)[2] for prompt in prompts]
     adds_bos = bool(tokenizer.bos_token) and prompts[0].startswith(tokenizer.bos_token)
-    return replace(style, prompt_ends=tuple(end for end in ends if _TAG.search(end)), adds_bos=adds_bos)
+    opening = prompts[0].partition(_PROMPT_MARK)[0].removeprefix(tokenizer.bos_token or "")
+    tags = _TAG.findall(opening)
+    return replace(
+        style,
+        prompt_start=tags[-1] if tags else "",
+        prompt_ends=tuple(end for end in ends if _TAG.search(end)),
+        adds_bos=adds_bos,
+        has_thinking_switch=prompts[0] != prompts[1],
+    )
 
 
 def _read_thought_markers(tokenizer: Tokenizer, style: Style) -> Style:

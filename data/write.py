@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import string
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -17,11 +18,11 @@ from data.folder import Folder
 from data.invent import FOLLOW_UP, MAX_PROMPT_TOKENS, improvise, invent, is_capable, user_turn
 from data.jobs import Engine, Job, Local, Request, RowRefusal, encode_request, run
 from data.kept import KEPT_TOKENS, seal, tokenizer_checksum
-from data.layouts import Conversation, Message, without_flags
+from data.layouts import Conversation, Message
 from data.read import Skipped, Source
 from data.render import encode_prompt
 from data.server import Server
-from data.template import ANY_PROMPT, render
+from data.template import ANY_PROMPT, on_a_fixed_day, render, style_of
 from target import Target
 from target.info import TargetInfo
 
@@ -33,10 +34,11 @@ _RAW_TOOL_CALL = re.compile(
 
 def needs_answers(data: str, limit: int | None = None, fields: str | None = None) -> bool:
     """Whether any conversation ends on a prompt. Reads them all, so that a broken line fails before long work."""
-    source = Source(data, limit, fields=fields)
+    source = Source(data, limit, fields, for_training=True)
     return sum(_ends_on_a_prompt(conversation.get("messages", [])) for _, conversation in source) > 0
 
 
+@on_a_fixed_day()
 def write_conversations(
     target: TargetInfo,
     folder: str | Path,
@@ -62,17 +64,13 @@ def write_conversations(
     """Fill folder with `count` invented conversations, or with those of `data`, answered. Resumes where it stopped.
 
     With a server, a TargetInfo will do for the target: no weights are needed. Rows take turns at a list of
-    temperatures. `check_only` writes nothing, but still refuses a folder that other settings wrote.
+    temperatures. `thinking` is the share of rows with thinking on, where the template has a switch for that.
+    `check_only` writes nothing, but still refuses a folder that other settings wrote.
     """
     if target.tokenizer is None:
         raise Refusal(f"{target.name} has no tokenizer to write with: add its tokenizer files to that folder")
-    if min(max_new_tokens, batch_size, server_requests, max_length - 1) < 1 or (data is None and count < 1):
-        raise Refusal(
-            "conversations, max_new_tokens, row_length, write_batch_size and server_requests must be positive"
-        )
     temperatures = temperature if isinstance(temperature, list) else [temperature]
-    if not (temperatures and all(0 <= each < float("inf") for each in temperatures) and 0 <= thinking <= 1):
-        raise Refusal("temperature must be 0 or more, and thinking a share between 0 and 1")
+    can_think = style_of(target.tokenizer).has_thinking_switch
     client = Server(server, server_model or target.name, target) if server else None
     max_length = min(max_length, target.max_length)
 
@@ -81,7 +79,7 @@ def write_conversations(
         rows = set(range(count))
         data_hash = None
     else:
-        rows, data_hash = _survey(Source(data, limit, fields=fields), target, regenerate)
+        rows, data_hash = _survey(Source(data, limit, fields, for_training=True), target, regenerate)
     settings = {
         "target": target.name,
         "identity": target.identity if isinstance(target, Target) else None,
@@ -95,22 +93,22 @@ def write_conversations(
         "seed": seed,
     }
     written = Folder(Path(folder).expanduser(), settings, rank, world_size)
-    written.open(lambda: _earlier_data_hashes(data, limit) if data and not fields else [])
+    written.open(moot=[] if can_think else ["thinking"])
     if data is None and written.rows - rows:
-        say(f"{folder} holds {len(written.rows):,} conversations, more than {count:,}: all of them are used")
+        say(f"{folder} holds {len(written.rows):,} conversations: the first {count:,} are used")
     own_rows = {row for row in rows if row % world_size == rank}
     todo = own_rows - written.rows - written.refused
     if check_only or not todo:
         return
 
     # Make a job of each, and run them.
-    writer = _Writer(target, written.prompts, regenerate, max_new_tokens, max_length, temperatures, thinking, seed)
+    writer = _Writer(target, regenerate, max_new_tokens, max_length, temperatures, thinking if can_think else 0.0, seed)
     tokenizer_hash = tokenizer_checksum(target.tokenizer)
     given: Iterable[tuple[str, Conversation | None]]
     if data is None:
         given = ((f"conversation {row}", None) for row in range(count))
     else:
-        given = Source(data, limit, fields=fields, tokenizer_hash=None if regenerate else tokenizer_hash)
+        given = Source(data, limit, fields, None if regenerate else tokenizer_hash, for_training=True)
     jobs = (writer.job(row, *located) for row, located in enumerate(given) if row in todo)
     width = min(server_requests if server else batch_size, len(todo))
     engine: Engine = client or writer.local_engine(width, invents=data is None)
@@ -124,7 +122,7 @@ def write_filler(folder: Path, length: int) -> str:
     """Two conversations whose answers fill rows of this length, for a trial run. Returns their file."""
     file = Path(folder).expanduser() / ".filler.json"  # hidden, so that it is never read with a folder of data
     digits = min(length, 1_500_000)  # each is a token or more, and the reader takes 4 million characters a row
-    answer = ("1 2 3 4 5 6 7 8 9 0 " * (digits // 10 + 1)).strip()
+    answer = " ".join(random.Random(0).choices(string.digits, k=digits))
     with refusing(FULL_DISK):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps([{"prompt": f"Count {how}.", "completion": answer} for how in ("up", "on")]))
@@ -164,7 +162,6 @@ class _Writer:
     """Makes the job for each row. All that is random in a row depends on the seed and the row's number alone."""
 
     target: TargetInfo
-    seen_prompts: set[str]
     regenerate: bool
     max_new_tokens: int
     max_length: int
@@ -183,6 +180,8 @@ class _Writer:
                 conversation = yield from self._invented(thinks, request, rng)
             elif "messages" in given and (self.regenerate or _ends_on_a_prompt(given["messages"])):
                 conversation = yield from _answer({"thinking": thinks} | given, self.regenerate, request)
+                if "thinking" not in given and _keeps_an_answer(given, conversation):
+                    del conversation["thinking"]  # it was not that answer's; each shows for itself whether it thought
             else:
                 conversation = given
         except RowRefusal as cause:
@@ -208,7 +207,7 @@ class _Writer:
     def _invented(self, thinks: bool, request: Request, rng: random.Random) -> Job:
         capable = is_capable(self.target)
         make_up = improvise if capable else invent
-        conversation = yield from make_up(self.target.tokenizer, rng, self.seen_prompts, self._longest_prompt())
+        conversation = yield from make_up(self.target.tokenizer, rng, self._longest_prompt())
         if not self.target.tokenizer.chat_template:
             return (yield from _continue_text(conversation["messages"][0]["content"], request))
         conversation = yield from _answer({"thinking": thinks} | conversation, False, request)
@@ -287,6 +286,11 @@ def _follow_up(target: TargetInfo, conversation: Conversation, request: Request,
     return conversation
 
 
+def _keeps_an_answer(given: Conversation, answered: Conversation) -> bool:
+    answers = {id(message) for message in given["messages"] if message["role"] == "assistant"}
+    return any(id(message) in answers for message in answered["messages"])
+
+
 def _ends_on_a_prompt(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] in ("user", "tool")
 
@@ -318,12 +322,6 @@ def _survey(source: Source, target: TargetInfo, regenerate: bool) -> tuple[set[i
     data_hash = _data_hash(checked())
     source.report()
     return rows, data_hash
-
-
-def _earlier_data_hashes(data: str, limit: int | None) -> Iterator[str]:
-    """What earlier releases, which read less of a row, recorded of this data."""
-    yield _data_hash(without_flags(conversation) for _, conversation in Source(data, limit))
-    yield _data_hash(conversation for _, conversation in Source(data, limit, first_release=True))
 
 
 def _data_hash(conversations: Iterable[Conversation]) -> str:

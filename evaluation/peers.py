@@ -53,7 +53,9 @@ def python_contenders(
     peers: dict[str, Peer] = {"generate": with_transformers}
     if not target.is_recurrent:  # the others cannot take a rejected token back out of a recurrent state
         peers["generate, prompt lookup"] = partial(with_transformers, prompt_lookup_num_tokens=10)
-        if importlib.util.find_spec("dflash") and stop_strings is None and not (temperature and min_p):  # it has neither setting
+        if (
+            importlib.util.find_spec("dflash") and stop_strings is None and not (temperature and min_p)
+        ):  # it has neither setting
             peers["z-lab dflash_generate"] = _zlab_peer(target, drafter_folder, temperature, top_k, top_p)
     return [Contender(name, partial(_time_peer, target, peer)) for name, peer in peers.items()]
 

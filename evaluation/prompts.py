@@ -1,6 +1,7 @@
 """The prompts that tau and speed are measured on: those of a user's files, or the built-in ones."""
 
 import random
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from common.messages import Refusal
 from data import read_conversations
 from data.layouts import Conversation, FollowUps, Message
-from data.render import encode, encode_opening
-from data.template import render
+from data.render import encode_to_answer
 
 BUILT_IN = {  # model-written
     "chat": [
@@ -69,12 +69,10 @@ class Question(NamedTuple):
             return [self.conversation["text"]]
         return [message["content"] for message in self.conversation["messages"] if message["role"] == "user"]
 
-    def encode(self, tokenizer: Tokenizer, thinking: bool = False) -> list[int]:
-        """The prompt's tokens."""
-        if "text" in self.conversation:  # plain text is all prompt
-            return encode_opening(tokenizer, self.conversation, thinking)
+    def encode(self, tokenizer: Tokenizer, thinking: bool = False, max_length: int = sys.maxsize) -> list[int]:
+        """The prompt's tokens. Plain text is all prompt."""
         asked = self.conversation | {"messages": self.messages, "thinking": thinking}
-        return encode(tokenizer, render(tokenizer, asked))
+        return encode_to_answer(tokenizer, asked, max_length)
 
 
 def questions_of(conversation: Conversation) -> list[Question]:
@@ -106,12 +104,14 @@ def draw_prompts(
         return _built_in()[:count]
     paths = data.split(",")
     stems = [Path(path).stem for path in paths]
+    wanted = [name.strip() for name in categories.split(",")] if categories else []
+    found = set()
     drawn = []
     for path, stem in zip(paths, stems, strict=True):
         rows = list(read_conversations(path, fields))
-        if categories:
-            wanted = [None, *categories.split(",")]  # a row that names no category is kept
-            rows = [row for row in rows if row.get("category") in wanted]
+        found |= {row.get("category") for row in rows}
+        if wanted:
+            rows = [row for row in rows if row.get("category") in (None, *wanted)]  # one that names none is kept
         if not rows:
             raise Refusal(f"{path} has no row in the categories {categories}: name others")
         name = stem if stems.count(stem) == 1 else path  # chat/test.jsonl and code/test.jsonl are two groups
@@ -120,6 +120,8 @@ def draw_prompts(
             if "category" in question.conversation:
                 groups.append(f"{name}: {question.conversation['category']}")
             drawn.append((question, groups))
+    if missing := [name for name in wanted if name not in found]:
+        raise Refusal(f"no row of {data} has the category {missing[0]}: take it out of categories")
     return drawn
 
 

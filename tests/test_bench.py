@@ -76,7 +76,7 @@ def test_bench_compares_two_drafters_by_category(target, temperature, tmp_path, 
     rows = [{"category": category, "turns": [f"Say {category} {n}"]} for category in "abc" for n in range(2)]
     (tmp_path / "set.json").write_text(json.dumps(rows))
     settings = dict(drafter="out,second", data="set.json", categories="a,b", max_new_tokens=12, temperature=temperature)
-    settings |= dict(top_k=30, top_p=0.9)
+    settings |= dict(top_k=30, top_p=0.9) if temperature else {}
     results = bench(**settings, turns=3, system="Be brief.", tree_budget=[16, "auto"])
     assert {(row["same text"], row["n"]) for row in results["speed"] if "same text" in row} == {(4, 4)}
     assert {"generate", "generate, prompt lookup", *ddtree.METHODS} <= {row["method"] for row in results["speed"]}
@@ -192,6 +192,15 @@ def test_bench_measures_named_fields_whole_and_keeps_files_of_one_name_apart(tar
     assert [(*row["groups"], row["prompt tokens"]) for row in results["prompts"]] == [(file, length) for file in files]
     with pytest.raises(SystemExit, match="unknown method tree"):
         bench(methods="tree")
+
+
+def test_bench_replaces_its_own_results_and_no_other_file(target, tmp_path):
+    quick = dict(prompts=1, max_new_tokens=2, methods="plain", timed=False)
+    assert bench(**quick)["tau"] == bench(**quick)["tau"]
+    (tmp_path / "out/bench.json").write_text('[{"prompt": "Mine"}]')
+    with pytest.raises(SystemExit, match="not bench.py's own"):
+        bench(**quick, data="out/bench.json")
+    assert (tmp_path / "out/bench.json").read_text() == '[{"prompt": "Mine"}]'
 
 
 def test_built_in_prompts_are_drawn_evenly_and_are_not_those_for_tuning():

@@ -1,5 +1,4 @@
 import errno
-import hashlib
 import json
 import os
 import random
@@ -12,6 +11,7 @@ from test_render import build, chat
 from common.messages import Refusal
 from data import pack
 from data.pack import Corpus, show_masks, tokenize
+from data.render import encode_prompt
 from data.write import write_filler
 
 TEMPLATE = (
@@ -194,27 +194,6 @@ def test_a_resumed_run_takes_no_other_data(tmp_path, tokenizer):
     assert corpus_of(tmp_path, tokenizer, [*numbered(8), chat("?")], resumes=checksum).checksum == checksum
 
 
-def test_the_first_releases_tokens_resume_though_more_is_read_today(tmp_path, tokenizer, capsys):
-    """That release left out the context, knew one stop token, and recorded this hash."""
-    chats, folder = numbered(8), tmp_path / "corpus"
-    checksum = corpus_of(tmp_path, tokenizer, chats).checksum
-    recorded = json.dumps([pack._describe(tokenizer), [0], 128]) + "".join(json.dumps({"messages": m}) for m in chats)
-    meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(recorded.encode()).hexdigest()}
-    del meta["rendering"]
-    (folder / "meta.json").write_text(json.dumps(meta))
-
-    def prepare(chats, resumes):
-        rows = [{"instruction": ask["content"], "context": "More", "response": got["content"]} for ask, got in chats]
-        (tmp_path / "a.json").write_text(json.dumps(rows))
-        tokenize(str(tmp_path / "a.json"), tokenizer, [2, 0], folder, 128, resumes=resumes)
-        return Corpus(folder).checksum
-
-    assert prepare(chats, checksum) == checksum and "earlier release" in capsys.readouterr().err
-    with pytest.raises(Refusal, match="the data has changed"):
-        prepare([*chats[:7], chat("7", "other")], checksum)
-    assert prepare(chats, None) != checksum
-
-
 def test_a_full_disk_loses_nothing(tmp_path, tokenizer, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -234,21 +213,88 @@ def test_filler_fills_a_row_in_a_folder_under_home(tmp_path, tokenizer, monkeypa
     assert 2e6 < os.path.getsize(write_filler(tmp_path, 10**6)) / 2 < 4e6
 
 
-def test_the_last_releases_tokens_resume_and_a_new_run_makes_its_own(tmp_path, tokenizer):
-    """That release learnt flagged answers, had a stop token more, and recorded this hash."""
-    chats, folder = [chat(str(number), "1", "2", "3") for number in range(8)], tmp_path / "corpus"
-    checksum = corpus_of(tmp_path, tokenizer, chats).checksum
-    rules = json.dumps([pack._describe(tokenizer), [0, 2], 128, 2**31]).encode()
-    rows = b"".join(hashlib.sha256(json.dumps({"messages": messages}).encode()).digest() for messages in chats)
-    meta = json.loads((folder / "meta.json").read_text()) | {"source": hashlib.sha256(rules + rows).hexdigest()}
-    del meta["rendering"]
-    (folder / "meta.json").write_text(json.dumps(meta))
-
-    for messages in chats:
-        messages[1]["weight"] = 0
-    assert corpus_of(tmp_path, tokenizer, chats, resumes=checksum).checksum == checksum
+def test_an_earlier_releases_tokens_resume_and_a_new_run_makes_its_own(tmp_path, tokenizer, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(pack, "RENDERING", 2)
+        earlier.setattr(pack, "chat_keys", lambda rows: range(len(rows)))
+        checksum = corpus_of(tmp_path, tokenizer, numbered(8)).checksum
+    assert corpus_of(tmp_path, tokenizer, numbered(8), resumes=checksum).checksum == checksum
     with pytest.raises(Refusal, match="the data has changed"):
-        corpus_of(tmp_path, tokenizer, chats[1:], resumes=checksum)
-    assert {learnt for _, learnt in documents(corpus_of(tmp_path, tokenizer, chats).rows(0, 0), tokenizer)} == {
-        "3<|im_end|>"
-    }
+        corpus_of(tmp_path, tokenizer, numbered(8)[1:], resumes=checksum)
+    assert corpus_of(tmp_path, tokenizer, numbered(8)).checksum != checksum
+
+
+def test_another_programs_files_are_not_replaced(tmp_path, tokenizer):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus" / "meta.json").write_text("mine")
+    with pytest.raises(Refusal, match="no corpus of ours"):
+        corpus_of(tmp_path, tokenizer, numbered(8))
+    assert list(contents(tmp_path / "corpus").values()) == [b"mine"]
+
+
+def request(number, turn):
+    """A chat's messages up to the answer of this turn."""
+    return chat(*(text for each in range(turn) for text in (f"#{number}# {each}?", f"{each}")))
+
+
+LOGS = {
+    "growing": request,
+    "last two turns": lambda *place: request(*place)[-4:],
+    "one system prompt": lambda *place: [{"role": "system", "content": "Be brief."}, *request(*place)],
+    "a clock in the system prompt": lambda *place: [{"role": "system", "content": str(place)}, *request(*place)],
+    "one greeting": lambda *place: chat("Hi", "Hello") + request(*place),
+    "one follow-up": lambda *place: request(*place) + chat("More", "No"),
+    "templated": lambda *place: chat(
+        "".join(f"{each['role'][0]}:{each['content']}<|im_end|>" for each in request(*place)[:-1]) + "a:", "0"
+    ),
+}
+
+
+@pytest.mark.parametrize("log", LOGS)
+def test_all_rows_of_a_chat_lie_on_one_side(tmp_path, tokenizer, log):
+    def chats_in(rows):
+        return {number for prompt, _ in documents(rows, tokenizer) for number in re.findall(r"#(\d+)#", prompt)}
+
+    corpus = corpus_of(tmp_path, tokenizer, [LOGS[log](number, turn) for turn in range(1, 6) for number in range(40)])
+    held_out, trained_on = chats_in(corpus.held_out(200)), chats_in(corpus.rows(0, 0))
+    assert not held_out & trained_on and len(held_out) == 4 and len(trained_on) == 36
+
+
+def test_rows_that_differ_in_their_system_prompt_alone_are_different_chats(tmp_path, tokenizer):
+    chats = [[{"role": "system", "content": str(number)}, *chat("Sum up", "1")] for number in range(8)]
+    assert len(corpus_of(tmp_path, tokenizer, chats).held_out(8)) == 1
+
+
+SENTENCE = "Porque es importante."
+OPENED = f"Bien: {SENTENCE}"
+
+
+@pytest.mark.parametrize(
+    "answer, finish_reason, learnt",
+    [
+        (OPENED + f" {SENTENCE}" * 5, "stop", OPENED),
+        ("So: " + "on and " * 20 + "on", "length", "So: on and"),
+        ("Why:\n" + "".join(f"{n}. {SENTENCE}\n" for n in range(1, 12)) + "12", "length", f"Why:\n1. {SENTENCE}"),
+        ("A song.\n" + "The wind is up, the sail is set, and off we go.\n" * 2, "stop", None),
+        ("| name | age |\n" + "| Tbd. | n/a |\n" * 9, "stop", None),
+        ("".join(f"| {n} | {n * n} |\n" for n in range(20)), "length", None),
+        ("grid = [\n" + "    [0, 0, 0, 0],\n" * 9 + "]", "stop", None),
+        ("turtle.forward(10)\nturtle.left(90)\n" * 4, "stop", None),
+    ],
+)
+def test_a_loop_is_learnt_once_and_real_repetition_whole(tmp_path, tokenizer, answer, finish_reason, learnt):
+    rows = [{"prompt": prompt, "completion": answer, "finish_reason": finish_reason} for prompt in "12"]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    tokenize(str(tmp_path / "a.json"), tokenizer, [0], tmp_path / "corpus", 512)
+    corpus = Corpus(tmp_path / "corpus")
+    [(_, in_the_loss)] = documents(corpus.held_out(1), tokenizer)
+    assert in_the_loss.removesuffix("<|im_end|>") == (learnt or answer)
+    assert ("2 answers loop" in corpus.report) == bool(learnt)
+
+
+def test_the_tokens_do_not_depend_on_the_day(tmp_path, tokenizer):
+    tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE
+    [(prompt, _)] = documents(corpus_of(tmp_path, tokenizer, numbered(2)).held_out(1), tokenizer)
+    assert prompt.startswith("2026-01-15")
+    live = tokenizer.apply_chat_template(chat("Hi"), add_generation_prompt=True)["input_ids"]
+    assert encode_prompt(tokenizer, chat("Hi")) == live

@@ -107,7 +107,7 @@ def test_text_files_folders_and_globs(tmp_path):
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text", False),
         ('{"messages": [{"role": "bot", "tool_calls": [{"name": "f", "arguments": "{"}]}]}', "arguments must", False),
         ('{"prompt": "\\ud83d"}', "Unicode", False),
-        ('{"prompt": "spät"}'.encode("latin-1"), "UTF-8", False),
+        ('{"prompt": "spät"}'.encode("latin-1"), "save it as UTF-8", True),
         (json.dumps({"prompt": "a" * 420}), "a row has more than", False),
         (json.dumps({"prompt": "a" * 5000}), "a row has more than", False),
     ],
@@ -315,3 +315,30 @@ def test_a_flagged_answer_is_listed_by_its_place(tmp_path, flag):
 def test_prompts_to_ask_in_turn_are_told_from_a_request_with_two_user_messages(tmp_path):
     rows = read_file(tmp_path / "a.json", json.dumps([{"turns": [QUESTION] * 2}, {"messages": [USER] * 2}]))
     assert rows[0] == rows[1] and [isinstance(row, FollowUps) for row in rows] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.txt.gz"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_in_another_encoding_is_refused(tmp_path, name, encoding):
+    text = '"Why?"\r\n' * 3000 + '"Café?"\r\n'
+    line = "3001" if encoding == "cp1252" else r"\d+"
+    with pytest.raises(Refusal, match=f":{line}: .*UTF-8"):
+        read_file(tmp_path / name, text.encode(encoding))
+
+
+@pytest.mark.parametrize(
+    "name, is_test",
+    [("test.txt", True), ("Valid/0.txt", True), ("gsm8k_test-001.txt", True), ("held-out.txt", True),
+     ("latest.txt", False), ("train/test_cases.txt", False)],
+)  # fmt: skip
+def test_a_test_split_is_kept_from_training_unless_it_alone_is_named(tmp_path, name, is_test):
+    folder = tmp_path / "eval"  # the name of the folder that holds them all marks none
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text("Exam\n")
+    (folder / "a.json").write_text(json.dumps([{"prompt": "Quiz", "split": "validation"}, {"prompt": "Lesson"}]))
+    source = read.Source(folder, for_training=True)
+    exam = [asking("Exam")]
+    assert list(source.conversations()) == [asking("Lesson")] + exam * (not is_test)
+    assert source.tests == exam * is_test + [asking("Quiz")]
+    assert list(read.Source(folder / name, for_training=True).conversations()) == exam
+    assert len(list(read_conversations(folder))) == 3

@@ -57,7 +57,21 @@ def test_our_arguments_beat_a_checkpoints_sampling_defaults(trained, monkeypatch
     for name, value in dict(do_sample=True, temperature=0.1, top_k=2, top_p=0.5).items():
         monkeypatch.setattr(target.model.generation_config, name, value)
     assert text(generate(target, drafter, torch.tensor([PROMPT]), 40, top_k=None)) == answer
-    assert text(generate(target, drafter, torch.tensor(PROMPT), 20, 1.0, seed=1)) == sampled
+    assert text(generate(target, drafter, torch.tensor(PROMPT), 20, 1.0, top_k=0, top_p=1, seed=1)) == sampled
+
+
+@pytest.mark.parametrize("rules", [dict(top_k=3), dict(top_k=0, top_p=0.2), dict(top_k=4, top_p=0.7)])
+def test_a_sample_keeps_to_the_checkpoints_cutoffs_as_in_transformers(trained, rules, monkeypatch):
+    target = trained[0]
+    for name, value in rules.items():
+        monkeypatch.setattr(target.model.generation_config, name, value)
+    options = dict(do_sample=True, temperature=1.5, output_scores=True, return_dict_in_generate=True)
+    [scores] = target.model.generate(torch.tensor([PROMPT]), max_new_tokens=1, **options).scores
+    allowed = set(scores[0].isfinite().nonzero()[:, 0].tolist())
+    logits = target.model(torch.tensor([PROMPT])).logits[:, -1]
+    assert {int(Sampler(target, PROMPT, 1, 1.5, seed).choose(logits)) for seed in range(400)} == allowed
+    assert {text(generate(target, None, PROMPT, 1, 1.5, seed=seed))[0] for seed in range(8)} <= allowed
+    assert {token for [token] in write_answers(target, [PROMPT] * 8, 1, 1.5)} <= allowed
 
 
 def test_min_p_leaves_the_tokens_that_transformers_leaves(trained):

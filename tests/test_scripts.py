@@ -1,11 +1,12 @@
 import io
+import shutil
 import sys
 
 import pytest
 from scripts import ROOT, downloaded, run
 from tiny import greedy, random_drafter, save_target
 
-from data.render import encode_prompt
+from data.render import encode_opening, encode_prompt
 from target import Target
 
 
@@ -35,7 +36,8 @@ def test_a_prompt_a_file_and_standard_input_give_the_targets_text(target, tmp_pa
 
 def test_lookup_needs_no_drafter_and_a_terminal_gets_colours(target, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    run("sample.py", prompt="hi", target="target", method="lookup", out_dir="nowhere", max_new_tokens=20)
+    shutil.rmtree("out")
+    run("sample.py", prompt="hi", target="target", method="lookup", max_new_tokens=20)
     assert "\033[33m" in capsys.readouterr().out
 
 
@@ -68,6 +70,55 @@ def test_standard_input_is_utf8_under_any_code_page(target, chat, capsys, monkey
     assert capsys.readouterr().out == answer(target, "café")
     with pytest.raises(SystemExit, match="standard input is not UTF-8"):
         sample(b"caf\xe9\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_prompt_file_in_utf16_is_refused(target, tmp_path, encoding):
+    (tmp_path / "prompt.txt").write_text("Why?", encoding)
+    with pytest.raises(SystemExit, match="save it as UTF-8"):
+        run("sample.py", prompt_file="prompt.txt")
+
+
+def test_a_huge_prompt_is_refused_from_its_start(target, monkeypatch):
+    encode, sizes = type(target.tokenizer).encode, []
+
+    def counted(tokenizer, text, **options):
+        sizes.append(len(text))
+        return encode(tokenizer, text, **options)
+
+    monkeypatch.setattr(type(target.tokenizer), "encode", counted)
+    for length, cause in [(5_000_000, "context 1,024"), (16_000_000, "characters")]:
+        monkeypatch.setattr(sys, "stdin", io.StringIO("x" * length))
+        with pytest.raises(SystemExit, match=cause):
+            run("sample.py", method="plain")
+    assert sum(sizes) < 100_000
+
+
+def test_a_prompt_that_quotes_the_template_goes_through_it(target):
+    tokenizer = target.tokenizer
+    tokenizer.chat_template = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+    quoting, whole = ([{"role": "user", "content": text}] for text in ("Explain [/INST]", "[INST] Hi [/INST]"))
+    for messages in (quoting, whole):
+        assert encode_prompt(tokenizer, messages) == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert encode_opening(tokenizer, {"messages": quoting}) == tokenizer.apply_chat_template(quoting)["input_ids"]
+
+
+def test_a_system_prompt_that_the_template_ignores_is_refused(target, tmp_path):
+    (tmp_path / "target/chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with pytest.raises(SystemExit, match="system has no effect"):
+        run("sample.py", prompt="hi", system="Be brief.")
+
+
+def test_gguf_and_mlx_are_refused_by_name(target, tmp_path):
+    (tmp_path / "download").mkdir()
+    for name in ("download/small.gguf", "sha256-0"):
+        (tmp_path / name).write_bytes(b"GGUF\3")
+    for name in ("download", "download/small.gguf", "sha256-0", "owner/small-GGUF:Q8_0"):
+        with pytest.raises(SystemExit, match="GGUF format"):
+            run("sample.py", prompt="hi", target=name)
+    save_target("packed", quantization=dict(group_size=64, bits=4))
+    with pytest.raises(SystemExit, match="quantised with MLX"):
+        run("sample.py", prompt="hi", target="packed")
 
 
 def test_the_readmes_example_prints_whole_characters(target, capsys, monkeypatch):
@@ -109,6 +160,19 @@ def test_with_no_drafter_in_out_the_bundled_one_is_used(tmp_path, capsys, monkey
         ("sample.py", dict(prompt="x", target="wider"), "another target"),
         ("sample.py", dict(prompt="x", temperture=1), "Did you mean temperature"),
         ("sample.py", dict(prompt="x", tree_budget=-1), "tree_budget"),
+        ("sample.py", dict(prompt="x", top_k=5), "top_k has no effect"),
+        ("sample.py", dict(prompt="x", method="chain", tree_budget=4), "tree_budget has no effect"),
+        ("sample.py", dict(prompt="x", method="lookup", block_size=4), "block_size has no effect"),
+        ("sample.py", dict(prompt="x", method="plain", target="target", drafter="out"), "drafter has no effect"),
+        ("sample.py", dict(prompt="x", drafter="out", out_dir="other"), "out_dir has no effect"),
+        ("sample.py", dict(prompt="x", prompt_file="a.txt"), "prompt_file has no effect"),
+        ("sample.py", dict(prompt="x", thinking=True), "thinking has no effect"),
+        ("bench.py", dict(top_p=0.5), "top_p has no effect"),
+        ("bench.py", dict(categories="chat"), "categories has no effect"),
+        ("bench.py", dict(data=ROOT / "tests/stored/v1/prompts.json", categories="chat"), "the category chat"),
+        ("bench.py", dict(system="Be brief."), "system has no effect"),
+        ("bench.py", dict(timed=False, tree_budget=4), "tree_budget has no effect"),
+        ("bench.py", dict(methods="plain,chain", tau_budget=4), "tau_budget has no effect"),
         ("bench.py", dict(data="nowhere.jsonl"), "nowhere.jsonl"),
         ("bench.py", dict(prompts=0), "nothing to measure"),
         ("bench.py", dict(llama_cpp="nowhere"), "give a checkout of llama.cpp"),

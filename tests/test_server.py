@@ -53,7 +53,6 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def local(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(data.server, "_PAUSES", (0, 0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket.listen(512)
@@ -88,6 +87,19 @@ def test_lasting_faults_are_one_line_without_the_key(local, script, complaint):
         Server(local.url, "tiny").ask(HELLO)
     assert KEY not in str(error.value) and "\n" not in str(error.value)
     assert len(local.received) == len(script)
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "127.1"])
+def test_a_server_on_this_machine_is_never_reached_through_a_proxy(local, monkeypatch, host):
+    """The one mock is both: a proxy is sent the whole URL, and a server its path."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", local.url.removesuffix("/v1"))
+    local.answer, url = lambda _: completion(content="Hi"), local.url.replace("127.0.0.1", host)
+    Server(url, "tiny").ask(HELLO)
+    monkeypatch.setattr(data.server, "_is_on_this_machine", lambda _: False)
+    Server(url, "tiny").ask(HELLO)
+    assert [path for path, _, _ in local.received] == ["/v1/chat/completions", f"{url}/chat/completions"]
 
 
 def test_bad_settings_are_refused(local, monkeypatch):
@@ -242,6 +254,9 @@ def test_a_server_is_sent_the_local_writers_tokens_and_sampling(local, tmp_path)
     info.generation_config.repetition_penalty = 1.05
     local.answer = lambda _: (200, json.dumps({"choices": [{"text": "Why?", "finish_reason": "stop"}]}))
     Server(local.url, "tiny", info).ask(Request("Text", 8, 0.8, 3, enough=("?",)), [1, 7, 8])
+    info.generation_config.top_k, info.generation_config.top_p = 20, 0.9
+    Server(local.url, "tiny", info).ask(Request("Text", 8, 0.8, 3, is_learnt=True))
+    assert local.received[1][2].items() >= dict(top_k=20, top_p=0.9).items()
     expected = dict(prompt=[1, 7, 8], stop=["?"], top_k=40, top_p=1.0, min_p=0.0, repetition_penalty=1.05, seed=3)
     assert local.received[0][2].items() >= (expected | dict(skip_special_tokens=False, stop_token_ids=[2, 0])).items()
 

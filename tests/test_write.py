@@ -13,8 +13,7 @@ from tiny import greedy, save_target
 
 import data.write
 from common.messages import Refusal
-from data.folder import Folder
-from data.invent import invent, is_capable, normalised
+from data.invent import invent, is_capable
 from data.jobs import Local
 from data.openers import CATEGORIES, fill
 from data.pack import Corpus, tokenize
@@ -84,6 +83,7 @@ def test_needs_answers_reads_to_the_end(tmp_path):
 
 
 def test_a_restart_on_other_ranks_loses_and_repeats_nothing(target, tmp_path, monkeypatch):
+    target.tokenizer.chat_template += "{{ '<think>' if enable_thinking }}"
     settings = dict(data=save(tmp_path, [{"prompt": f"Row {row}"} for row in range(9)]), temperature=1.0, thinking=0.5)
     whole = write(target, tmp_path / "whole", **settings)
     assert {row["thinking"] for row in whole} == {False, True}
@@ -126,29 +126,58 @@ def test_topics_come_from_the_vocabulary_too_and_every_blank_is_filled():
         assert not any("{" in fill(opener, tokenizer, rng) for opener in category.openers)
 
 
-def test_a_prompt_ends_cleanly_and_is_not_repeated(target):
-    def prompt(seen):
-        job = invent(target.tokenizer, random.Random(9), seen, 256)
-        with pytest.raises(StopIteration) as end:
-            request = next(job)
-            while True:
-                assert request.prompt.startswith("<|im_start|>user\n")
-                request = job.send(assistant(" then what happens? And it runs on"))
-        return end.value.value["messages"][0]["content"]
-
-    first = prompt(set())
-    assert first.endswith("happens?")
-    assert prompt(set()) == first != prompt({normalised(first.upper())})
+def test_a_prompt_ends_cleanly(target):
+    job = invent(target.tokenizer, random.Random(9), 256)
+    with pytest.raises(StopIteration) as end:
+        request = next(job)
+        while True:
+            assert request.prompt.startswith("<|im_start|>user\n")
+            request = job.send(assistant(" then what happens? And it runs on"))
+    assert end.value.value["messages"][0]["content"].endswith("happens?")
 
 
-def test_prompts_are_shared_across_ranks_and_restarts(tmp_path):
-    settings = dict(target="tiny", identity="0", server_model=None, data=None)
-    first, second = (Folder(tmp_path, settings, rank, 2) for rank in range(2))
-    first.append({"id": 0, "messages": [user("a")]})
-    second.append({"id": 1, "messages": [user("b")]})
-    restarted = Folder(tmp_path, first.settings, 0, 1)
-    restarted.open(list)
-    assert second.prompts == restarted.prompts == {"a", "b"}
+@pytest.mark.parametrize("invents", [False, True])
+def test_the_tokens_do_not_depend_on_batches_ranks_or_the_order_of_finishing(target, tmp_path, invents):
+    def checksum(folder):
+        tokenize(str(folder), target.tokenizer, target.stop_ids, folder / ".tokens", 256, limit=5)
+        return Corpus(folder / ".tokens").checksum
+
+    data = None if invents else save(tmp_path, prompts(6))
+    write(target, tmp_path / "unbroken", data=data)
+    for rank in (1, 0):
+        write(target, tmp_path / "stopped", data=data, rank=rank, world_size=2, batch_size=2)
+    file = tmp_path / "stopped" / "rank0.jsonl"
+    file.write_bytes(b"".join(reversed(file.read_bytes().splitlines(keepends=True))))
+    assert checksum(tmp_path / "stopped") == checksum(tmp_path / "unbroken")
+
+
+def test_thinking_changes_nothing_where_the_template_has_no_switch(target, tmp_path):
+    rows = write(target, tmp_path / "without", count=4)
+    assert write(target, tmp_path / "with", count=4, thinking=0.5) == rows
+    assert write(target, tmp_path / "without", count=4, thinking=0.5) == rows
+
+
+def test_a_given_answer_is_not_learnt_as_if_it_had_thought(target, tmp_path):
+    target.tokenizer.chat_template = distribution("trl").locate_file("trl/chat_templates/qwen3_6.jinja").read_text()
+    logs = [[user(f"Row {row}"), assistant("old"), user("And?")] for row in range(2)]
+    write(target, tmp_path / "written", data=save(tmp_path, [{"messages": log} for log in logs]), thinking=1.0)
+    served = {
+        tuple(target.tokenizer.apply_chat_template(asked, add_generation_prompt=True, enable_thinking=on)["input_ids"])
+        for log in logs
+        for asked, on in [(log[:1], False), (log, True)]
+    }
+    documents = documents_of(target, tmp_path / "written", tmp_path / "tokens")
+    assert {tuple(ids[: mask.index(True)]) for ids, mask in documents} == served
+
+
+def test_a_row_that_was_added_by_hand_is_not_taken_for_damage(target, tmp_path):
+    write(target, tmp_path / "written", count=2)
+    file = tmp_path / "written" / "rank0.jsonl"
+    edited = file.read_bytes() + b'{"prompt": "Mine", "completion": "Yes"}\n'
+    file.write_bytes(edited)
+    with pytest.raises(Refusal, match="rank0.jsonl:3 is a row that no run wrote"):
+        write(target, tmp_path / "written", count=2)
+    assert file.read_bytes() == edited and len(list(read_conversations(file.parent))) == 3
 
 
 def test_a_folder_of_other_settings_is_neither_reused_nor_deleted(target, tmp_path):
@@ -160,7 +189,7 @@ def test_a_folder_of_other_settings_is_neither_reused_nor_deleted(target, tmp_pa
         write(target, folder, data=data, max_length=200)
     with pytest.raises(ValueError, match="data="):
         write(target, folder, data=save(tmp_path, [{"prompt": "b"}]))
-    with pytest.raises(ValueError, match="other settings"):
+    with pytest.raises(ValueError, match="no run wrote"):
         write(target, tmp_path)
     assert write(target, folder, data=save(tmp_path, [{"prompt": "a"}])) == rows
 
@@ -255,9 +284,8 @@ def test_the_first_releases_folder_is_taken_up_after_a_move(tmp_path):
     stored = shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
     target, folder = Target.from_pretrained(stored / "target", "cpu"), stored / "run/conversations"
     rows, before = json.loads((stored / "prompts.json").read_text()), (folder / "rank0.jsonl").read_bytes()
-    for given in (rows, [row | {"context": "That release did not read this."} for row in rows]):
-        write(target, folder, data=save(tmp_path, given), max_new_tokens=12, max_length=96)
-    with pytest.raises(Refusal, match="data="):
+    write(target, folder, data=save(tmp_path, rows), max_new_tokens=12, max_length=96, thinking=0.5)
+    with pytest.raises(Refusal, match="data=.*To train on it as it is"):
         write(target, folder, data=save(tmp_path, rows[1:]), max_new_tokens=12, max_length=96)
     assert (folder / "rank0.jsonl").read_bytes() == before
 
@@ -334,3 +362,9 @@ def test_rows_take_turns_at_a_list_of_temperatures(target, tmp_path):
     cold, warm = (write(target, tmp_path / f"at{each}", data=data, temperature=each) for each in (0.0, 2.0))
     assert write(target, tmp_path / "both", data=data, temperature=[0.0, 2.0]) == [cold[0], warm[1], cold[2], warm[3]]
     assert cold[1] != warm[1]
+
+
+def test_a_sampled_answer_keeps_to_the_checkpoints_top_k(target, tmp_path):
+    target.generation_config.top_k = 1
+    for row in write(target, tmp_path / "written", data=save(tmp_path, prompts(2)), temperature=2.0):
+        assert row["messages"] == answered(target, row["messages"][:1])

@@ -8,7 +8,9 @@ from typing import Any
 
 from common.messages import Refusal
 from configurator import Settings
+from data.loops import loop_start
 from data.pack import Corpus, Row
+from data.template import on_a_fixed_day
 from evaluation.prompts import draw_questions
 from evaluation.replay import Recording, plain_loss, served_rounds, write_answers
 from evaluation.scores import paired_difference, tau, tau_interval
@@ -32,12 +34,16 @@ def _prompt_of(row: Row, number: int) -> list[int]:
     return ids[: answer_starts[number % len(answer_starts)]]
 
 
+@on_a_fixed_day()
 def given_prompts(target: TargetInfo, settings: Settings) -> list[list[int]]:
     """Prompts from eval_data, as bench.py measures them. The share `thinking` of them have thinking on."""
     prompts = []
-    for i, question in enumerate(draw_questions(eval_conversations(settings), settings.eval_prompts)):
+    conversations = eval_conversations(settings, settings.eval_prompts)
+    for i, question in enumerate(draw_questions(conversations, settings.eval_prompts)):
         thinks = int((i + 1) * settings.thinking) > int(i * settings.thinking)
-        prompts.append(question.encode(target.tokenizer, question.conversation.get("thinking", thinks)))
+        prompts.append(
+            question.encode(target.tokenizer, question.conversation.get("thinking", thinks), target.max_length)
+        )
     if not all(0 < len(prompt) < target.max_length for prompt in prompts):
         raise Refusal(f"a prompt in {settings.eval_data} is empty or fills the target's context: remove it")
     return prompts
@@ -75,12 +81,17 @@ def is_clearly_worse(rounds: list[list[int]], than: list[list[int]]) -> bool:
 
 
 class Evaluator:
-    """Each rank has the target answer its share of the prompts once, and replays those answers at each evaluation."""
+    """Each rank has the target answer its share of the prompts once, and replays those answers at each evaluation.
+
+    An answer that loops counts up to its first repeat.
+    """
 
     def __init__(self, drafter: Drafter, prompts: list[list[int]], ranks: Ranks, max_new_tokens: int) -> None:
         self.ranks = ranks
         mine = prompts[ranks.rank :: ranks.size]
-        answers = write_answers(drafter.target, mine, max_new_tokens)
+        target = drafter.target
+        answers = write_answers(target, mine, max_new_tokens)
+        answers = [answer[: loop_start(target.tokenizer, answer, target.stop_ids)] for answer in answers]
         self.recordings = [Recording(drafter, *pair, max_new_tokens) for pair in zip(mine, answers, strict=True)]
 
     def __call__(self, drafter: Drafter, tree_budget: int) -> dict[str, Any]:
