@@ -8,15 +8,17 @@ import string
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from tqdm import tqdm
 
+from common.devices import release_memory
 from common.files import FULL_DISK
 from common.messages import Refusal, refusing, say
 from data.folder import Folder
 from data.invent import FOLLOW_UP, MAX_PROMPT_TOKENS, improvise, invent, is_capable, user_turn
-from data.jobs import Engine, Job, Local, Request, RowRefusal, encode_request, run
+from data.jobs import Job, Local, Request, RowRefusal, encode_request, run
 from data.kept import KEPT_TOKENS, seal, tokenizer_checksum
 from data.layouts import Conversation, Message
 from data.read import Skipped, Source
@@ -25,6 +27,10 @@ from data.server import Server
 from data.template import ANY_PROMPT, on_a_fixed_day, render, style_of
 from target import Target
 from target.info import TargetInfo
+
+# Rounding depends on what shares a batch, and in bf16 it often flips a token. So rows are written in fixed groups, each
+# by one rank on a fresh batch, and a group that was stopped is run again whole. A larger group keeps its batch fuller.
+BATCHES_IN_A_GROUP = 16
 
 # How a call begins, where no parser has taken it out of the text: Qwen and Gemma, Mistral, Llama, gpt-oss, DeepSeek.
 _RAW_TOOL_CALL = re.compile(
@@ -96,7 +102,8 @@ def write_conversations(
     written.open(moot=[] if can_think else ["thinking"])
     if data is None and written.rows - rows:
         say(f"{folder} holds {len(written.rows):,} conversations: the first {count:,} are used")
-    own_rows = {row for row in rows if row % world_size == rank}
+    group_size = 1 if server else BATCHES_IN_A_GROUP * batch_size
+    own_rows = {row for row in rows if row // group_size % world_size == rank}
     todo = own_rows - written.rows - written.refused
     if check_only or not todo:
         return
@@ -109,11 +116,17 @@ def write_conversations(
         given = ((f"conversation {row}", None) for row in range(count))
     else:
         given = Source(data, limit, fields, None if regenerate else tokenizer_hash, for_training=True)
-    jobs = (writer.job(row, *located) for row, located in enumerate(given) if row in todo)
-    width = min(server_requests if server else batch_size, len(todo))
-    engine: Engine = client or writer.local_engine(width, invents=data is None)
-    say(f"The target writes conversations into {written.path}. If stopped, it carries on from there.")
-    finished = run(jobs, engine, width, target, engine.capacity if isinstance(engine, Local) else max_length)
+    unfinished_groups = {row // group_size for row in todo}
+    to_run = {row for row in own_rows - written.refused if row // group_size in unfinished_groups}
+    jobs = ((row, writer.job(row, *located)) for row, located in enumerate(given) if row in to_run)
+
+    def run_groups() -> Iterator[Conversation]:
+        for _, group in groupby(jobs, key=lambda numbered: numbered[0] // group_size):
+            answered = writer.run_locally([job for _, job in group], batch_size, invents=data is None)
+            yield from (conversation for conversation in answered if conversation["id"] in todo)
+
+    say(f"The target writes conversations into {written.path}. If stopped, the same command carries on.")
+    finished = run((job for _, job in jobs), client, server_requests, target, max_length) if client else run_groups()
     progress = tqdm(finished, "writing", len(todo), unit="row", smoothing=0, disable=rank > 0)
     _store(progress, written, tokenizer_hash, len(own_rows))
 
@@ -188,7 +201,13 @@ class _Writer:
             return _RefusedRow(row, location, cause)
         return conversation | {"id": row}
 
-    def local_engine(self, rows: int, invents: bool) -> Local:
+    def run_locally(self, jobs: list[Job], batch_size: int, invents: bool) -> Iterator[Conversation]:
+        release_memory()  # the last group's caches
+        width = min(batch_size, len(jobs))
+        engine = self._local_engine(width, invents)
+        yield from run(iter(jobs), engine, width, self.target, engine.capacity)
+
+    def _local_engine(self, rows: int, invents: bool) -> Local:
         if not isinstance(self.target, Target):
             raise Refusal("writing conversations takes the target's weights or a server: load the one, or give server")
         capacity = self.max_length

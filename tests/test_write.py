@@ -84,6 +84,7 @@ def test_needs_answers_reads_to_the_end(tmp_path):
 
 def test_a_restart_on_other_ranks_loses_and_repeats_nothing(target, tmp_path, monkeypatch):
     target.tokenizer.chat_template += "{{ '<think>' if enable_thinking }}"
+    monkeypatch.setattr(data.write, "BATCHES_IN_A_GROUP", 1)
     settings = dict(data=save(tmp_path, [{"prompt": f"Row {row}"} for row in range(9)]), temperature=1.0, thinking=0.5)
     whole = write(target, tmp_path / "whole", **settings)
     assert {row["thinking"] for row in whole} == {False, True}
@@ -137,18 +138,21 @@ def test_a_prompt_ends_cleanly(target):
 
 
 @pytest.mark.parametrize("invents", [False, True])
-def test_the_tokens_do_not_depend_on_batches_ranks_or_the_order_of_finishing(target, tmp_path, invents):
+def test_the_tokens_do_not_depend_on_stops_or_ranks_even_in_bf16(tmp_path, monkeypatch, invents):
     def checksum(folder):
-        tokenize(str(folder), target.tokenizer, target.stop_ids, folder / ".tokens", 256, limit=5)
+        tokenize(str(folder), target.tokenizer, target.stop_ids, folder / ".tokens", 512)
         return Corpus(folder / ".tokens").checksum
 
-    data = None if invents else save(tmp_path, prompts(6))
-    write(target, tmp_path / "unbroken", data=data)
+    monkeypatch.setattr(data.write, "BATCHES_IN_A_GROUP", 2)
+    target = Target.from_pretrained(save_target(tmp_path / "target"), "cpu", "bfloat16")
+    given = None if invents else save(tmp_path, [{"prompt": f"Row {row}" + "?" * 5 * row} for row in range(12)])
+    settings = dict(data=given, count=12, max_new_tokens=48)
+    write(target, tmp_path / "unbroken", **settings)
+    file = shutil.copytree(tmp_path / "unbroken", tmp_path / "stopped") / "rank0.jsonl"
+    file.write_bytes(b"".join(reversed(file.read_bytes().splitlines(keepends=True)[:3])))
     for rank in (1, 0):
-        write(target, tmp_path / "stopped", data=data, rank=rank, world_size=2, batch_size=2)
-    file = tmp_path / "stopped" / "rank0.jsonl"
-    file.write_bytes(b"".join(reversed(file.read_bytes().splitlines(keepends=True))))
-    assert checksum(tmp_path / "stopped") == checksum(tmp_path / "unbroken")
+        write(target, file.parent, rank=rank, world_size=2, **settings)
+    assert checksum(file.parent) == checksum(tmp_path / "unbroken")
 
 
 def test_thinking_changes_nothing_where_the_template_has_no_switch(target, tmp_path):
