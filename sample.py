@@ -159,7 +159,7 @@ def read_text(read: Callable[[int], str], source: str) -> str:
     except UnicodeDecodeError:
         raise Refusal(f"{source} {NOT_UTF8}") from None
     if "\0" in text:  # UTF-16 with no byte-order mark decodes to this
-        raise Refusal(f"{source} {NOT_UTF8}")
+        raise Refusal(f"{source} has a NUL character, so it is damaged or {NOT_UTF8}")
     if len(text) == MAX_PROMPT:
         raise Refusal(f"{source} has over {MAX_PROMPT:,} characters, far past the target's context: shorten it")
     return text

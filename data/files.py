@@ -145,7 +145,7 @@ def _text_rows(stream: TextIO, file: Path, longest: int) -> Rows:
         if len(line) == longest:
             raise Refusal(f"{file}:{number}: a row has more than {longest:,} characters; split or remove it")
         if "\0" in line:  # UTF-16 with no byte-order mark decodes to this
-            raise Refusal(f"{file}:{number}: the file {NOT_UTF8}")
+            raise Refusal(f"{file}:{number}: it has a NUL character, so the file is damaged or {NOT_UTF8}")
         if prompt := line.lstrip("\ufeff").strip():
             yield f"{file}:{number}", prompt
 
