@@ -168,8 +168,9 @@ def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resu
             run.sync_clock_and_signals()
 
             # Make the gradient the mean over all the step's slots, and take the step unless it is not finite.
-            gradients = [parameter.grad for parameter in drafter.parameters() if parameter.grad is not None]
-            torch._foreach_mul_(gradients, ranks.size / (weight or 1.0))
+            for parameter in drafter.parameters():
+                if parameter.grad is not None:
+                    parameter.grad *= ranks.size / (weight or 1.0)
             finite = bool(torch.nn.utils.clip_grad_norm_(drafter.parameters(), settings.grad_clip).isfinite())
             if finite and weight:
                 optimizer.step(settings.learning_rate * schedule((before + run.done) / 2, settings.warmup))

@@ -269,7 +269,7 @@ def _fields_from_target(target: Target, taps: int) -> dict[str, Any]:
 
 def _reserved_tokens(target: Target) -> set[int | None]:
     """The stop and padding tokens."""
-    sources = (target.tokenizer, target.config, target.model.generation_config)
+    sources = (target.tokenizer, target.config, target.generation_config)
     return {*target.stop_ids, *(getattr(source, "pad_token_id", None) for source in sources)}
 
 

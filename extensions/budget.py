@@ -15,7 +15,7 @@ from ddtree import Children, Method, Node
 from target import Target
 from target.decoder import Decoder, capacity_for
 
-SIZES = (0, 3, 7, 11, 16, 23, 32, 64, 128, 256, 512)
+SIZES = (0, 2, 5, 8, 11, 17, 23, 32, 64, 128, 256, 512)  # with the root, the first fill fast/kernel.c's tiles
 MEMORY = 0.95  # of the running means, per round
 HIT_MEMORY = 0.8  # of the drafter's record, per draft: short, since a needless rest is short too
 HIT_RANK = 3  # a guess among this many best is one that a small tree would hold

@@ -28,6 +28,7 @@ static long divide_up(long a, long b) { return (a + b - 1) / b; }
 // Vectors. Only this first part differs between CPUs.
 //
 // A vector has LANES floats. A tile of 4 x TILE vectors of sums takes three quarters of the registers.
+// KEEP_IN_REGISTER emits no instruction. Without it, GCC loads an input again for each use, and clang spills sums.
 // add_pairs(a, b) is a0+a1, a2+a3, b0+b1, b2+b3, for each four lanes.
 
 #if defined(__AVX512F__)
@@ -91,7 +92,7 @@ INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
 
 INLINE float sum(Vector v) { return sum_each(v, v, v, v)[0]; }
 
-// e^x for x up to 80, to the last bit or two. It is 2^n e^r, where n is whole and r is small enough for Taylor's series.
+// e^x for x up to 80, to the last bit or two. It is 2^n e^r, with n whole and r small enough for Taylor's series.
 INLINE Vector exponential(Vector x) {
     const float ROUNDER = 0x1.8p23f;  // a sum this large has no fraction, and n lands in its lowest bits
     const float LN2_HIGH = 0.693359375f;
@@ -195,7 +196,10 @@ typedef struct {
     long end;
 } Range;
 
-enum { PANEL = 16 };  // rows of a weight, which stay in the cache while all the tokens go by
+enum {
+    PANEL = 16,             // rows of a weight, which stay in the cache while all the tokens go by
+    LARGE_PIECE = 2000000,  // weights in a task; smaller tasks would lose more by their cold starts than balance gains
+};
 
 INLINE long size_of(long format) { return format == FP32 ? 4 : 2; }
 
@@ -228,7 +232,7 @@ INLINE void multiply_tile(long format, long tokens, const char *weight, const fl
         Vector in[TILE];
         UNROLLED(token, tokens) {
             in[token] = load(x + token * inputs + column);
-            KEEP_IN_REGISTER(in[token]);  // or GCC loads it again for each row
+            KEEP_IN_REGISTER(in[token]);
         }
         UNROLLED(row, 4) {
             Vector weights = load_weights(format, weight + (row * inputs + column) * size_of(format));
@@ -260,7 +264,8 @@ INLINE void multiply_tiles(long format, Linear linear, Range range, const float 
             const float *in = x + token * linear.inputs;
             float *out = y + token * linear.outputs;
             WITH_CONSTANT(count, TILE, for (long row = panel; row < end; row += 4) {
-                multiply_tile(format, constant, weight + row * row_bytes, in, linear.inputs, out + row, linear.outputs, &ahead);
+                const char *rows = weight + row * row_bytes;
+                multiply_tile(format, constant, rows, in, linear.inputs, out + row, linear.outputs, &ahead);
             })
         }
     }
@@ -305,7 +310,7 @@ static void multiply(const Linear *linear, Range range, const float *x, long tok
 // Into how many tasks a product is cut: one for each thread, or several if it is large enough to be worth balancing.
 static long count_pieces(const Worker *me, const Linear *linear, long tokens) {
     long work = linear->outputs * linear->inputs * divide_up(tokens, TILE) / me->team->threads;
-    return me->team->threads * min(1 + work / 2000000, 8);
+    return me->team->threads * min(1 + work / LARGE_PIECE, 8);
 }
 
 // One of these pieces of the outputs.
@@ -397,9 +402,9 @@ static float *cache_of(const Pass *pass, long text, long layer, bool values, lon
     return pass->trees->cache + slab * pass->trees->capacity * model->head_size;
 }
 
-// Runs a statement for each token, on all threads. A task takes a few tokens, as one is little work.
-#define FOR_EACH_TOKEN(me, pass, statement)                                                           \
-    for (long task; next_task(me, divide_up((pass)->tokens, 8), &task);) {                             \
+// Runs a statement for each `token`, on all threads. A task takes eight tokens, as one is too little work.
+#define FOR_EACH_TOKEN(me, pass, statement)                                                        \
+    for (long task; next_task(me, divide_up((pass)->tokens, 8), &task);) {                         \
         for (long token = 8 * task; token < min(8 * task + 8, (pass)->tokens); token++) statement; \
     }
 
@@ -552,7 +557,7 @@ static void start_scores(const Pass *pass, const Attending *task, Range keys, Fo
 }
 
 // The softmax takes its keys a few at a time. It keeps each query's `top` score so far, and weighs a value by
-// e^(score - top). When `top` rises, it shrinks what it has summed: the weighted values `mixed`, and the weights' `total`.
+// e^(score - top). When `top` rises, both sums shrink: `mixed` of the weighted values, and `total` of the weights.
 INLINE void attend(long vectors, const Pass *pass, const Attending *task, const ForQueries *queries, ForQueries *mixed,
                    Vector *top, Vector *total) {
     long size = pass->model->head_size;
@@ -757,7 +762,8 @@ static void run_layers(Worker *me, const void *job) {
         for (long tap = 0; tap < trees->taps; tap++) {
             if (trees->tap_layers[tap] != id) continue;
             FOR_EACH_TOKEN(me, pass, {
-                memcpy(trees->tapped + (token * trees->taps + tap) * width, trees->x + token * width, width * sizeof(float));
+                float *tapped = trees->tapped + (token * trees->taps + tap) * width;
+                memcpy(tapped, trees->x + token * width, width * sizeof(float));
             })
         }
     }

@@ -69,7 +69,7 @@ def test_the_time_to_grow_a_node_counts_as_a_cost(monkeypatch):
 def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than_the_next(
     disturbed, delay, monkeypatch
 ):
-    true, passes = {0: 1.0, 3: 1.125, 7: 1.25, 11: 1.375, 16: 3.0}, []
+    true, passes = {0: 1.0, 2: 1.125, 5: 1.25, 8: 1.375, 11: 3.0}, []
 
     def verify(tokens, *_):
         passes.append(true[len(tokens) - 1] + delay * (len(passes) == disturbed))
@@ -83,7 +83,7 @@ def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than
         ),
         5,
     )
-    assert list(costs) == list(true) and (costs[0], costs[16]) == (1.0, 3.0)
+    assert list(costs) == list(true) and (costs[0], costs[11]) == (1.0, 3.0)
     assert list(costs.values()) == sorted(costs.values()) and sum(costs[size] != true[size] for size in true) <= 1
     assert len(passes) <= len(true) + 6
 

@@ -9,7 +9,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 TOP_FILES = ("bench", "configurator", "ddtree", "model", "sample", "train")
 FOLDERS = ("checkpoint", "common", "data", "evaluation", "extensions", "fast", "target", "tools", "training")
-COPIED_UNCHANGED = ("config/*.py", "fast/*.c", "pretrained/*/*", "tools/*.jsonl")
+COPIED_UNCHANGED = ("config/*.py", "evaluation/*.jsonl", "fast/*.c", "pretrained/*/*", "tools/*.jsonl")
 MOVED = {"tools/api.py": "__init__.py", "tools/launcher.py": "__main__.py"}
 
 
