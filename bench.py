@@ -118,14 +118,6 @@ def check_settings(settings: Settings) -> None:
         refuse_unused(settings, "tree_budget", "timed is False, and replays take tau_budget")
 
 
-def check_is_ours(results_file: Path) -> None:
-    """Only an earlier run's results are replaced."""
-    with refusing("give another out_dir"):
-        stored = results_file.read_bytes() if results_file.exists() else b""
-    if stored and not all(key in stored for key in (b'"machine":', b'"tau_budget":')):
-        raise Refusal(f"{results_file} is not bench.py's own: move it, or give another out_dir")
-
-
 # ---------------------------------------------------------------------------------------------------------------------
 # Speed
 
@@ -226,7 +218,7 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
 
 def main(settings: Settings) -> None:
     check_settings(settings)
-    check_is_ours(Path(out_dir, "bench.json"))
+    refuse_to_replace(Path(out_dir), "bench.json")
     results = describe_code()  # now, as the checkout may be edited during the run
 
     # The prompts, and the models
@@ -242,7 +234,6 @@ def main(settings: Settings) -> None:
         thinks = thinking if settings.given("thinking") else question.conversation.get("thinking", thinking)
         prompt_ids.append(read_prompt(target, question.encode(target.tokenizer, thinks, target.max_length)))
     results |= {"machine": describe_machine(target), "settings": settings.stored()}
-    refuse_to_replace(Path(out_dir), "bench.json")
     mark(Path(out_dir))
 
     # The answers, against the clock or not

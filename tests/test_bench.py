@@ -198,7 +198,7 @@ def test_bench_replaces_its_own_results_and_no_other_file(target, tmp_path):
     quick = dict(prompts=1, max_new_tokens=2, methods="plain", timed=False)
     assert bench(**quick)["tau"] == bench(**quick)["tau"]
     (tmp_path / "out/bench.json").write_text('[{"prompt": "Mine"}]')
-    with pytest.raises(SystemExit, match="not bench.py's own"):
+    with pytest.raises(SystemExit, match="not nanodflash's"):
         bench(**quick, data="out/bench.json")
     assert (tmp_path / "out/bench.json").read_text() == '[{"prompt": "Mine"}]'
 

@@ -98,7 +98,7 @@ def test_no_bit_of_a_weight_or_an_input_is_rounded(odd, dtype):
 
 
 def assert_runs_trees(folder, length):
-    """Each node against transformers on its own path. The prompt fills several chunks, and several parts of the keys."""
+    """Each node against transformers on its own path. The prompt fills several chunks and parts of the keys."""
     target, theirs = Target.from_pretrained(folder, "cpu"), in_transformers(folder)
     assert isinstance(target.decoder, KernelDecoder)
     rng, tokens = random.Random(0), random_ids(length)
@@ -341,7 +341,7 @@ def test_a_copy_of_a_target_has_a_kernel_of_its_own(folder):
 
 
 def drafts_along(drafter, tokens, block_size=None):
-    """The runner's logits as the text grows by a few tokens a round, and what training's pass gives at those anchors."""
+    """The runner's logits as the text grows by three tokens a round, and those of training's pass."""
     tapped, _ = drafter.target.hidden_states(torch.tensor([tokens]), drafter.config.target_layer_ids)
     runner = make_method(drafter.target, drafter, "ddtree", 4, block_size).runner
     runner.prepare()
