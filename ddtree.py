@@ -14,7 +14,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +22,8 @@ from torch import Tensor
 from common.messages import Refusal
 from model import Drafter
 from target import Target
+from target.decoder import shared_length
+from target.inspection import drop_cache_if_edited
 from target.lock import one_text_at_a_time
 from target.sampling import Sampler
 
@@ -48,6 +49,7 @@ class Tree:
         self.tokens = [node.token for node in self.nodes]
         self.depths = [node.depth for node in self.nodes]
         self.parents = [node.parent for node in self.nodes]
+        self._numbers = {(node.parent, node.token): number for number, node in enumerate(self.nodes, start=1)}
 
     def ancestors(self) -> Tensor:
         """The attention mask, root included: true where column j is node i or an ancestor of it."""
@@ -58,13 +60,9 @@ class Tree:
             rows[node][node] = 1
         return torch.frombuffer(bytearray().join(rows), dtype=torch.bool).view(size, size)
 
-    def walk(self, pick: Callable[[int], int | None]) -> list[int]:
-        """The path from the root that follows the target's pick at each node, until a pick is not a child."""
-        child_of: dict = {(node.parent, node.token): number for number, node in enumerate(self.nodes, start=1)}
-        path = [0]
-        while (edge := (path[-1], pick(path[-1]))) in child_of:
-            path.append(child_of[edge])
-        return path
+    def child(self, parent: int, token: int) -> int | None:
+        """The number of the node below `parent` that guesses this token, if there is one."""
+        return self._numbers.get((parent, token))
 
 
 def best_first(children: Children, max_depth: float = math.inf) -> Iterator[Node]:
@@ -112,22 +110,20 @@ def build_tree(logits: Tensor, budget: int) -> Tree:
 
 
 class Method:
-    """Follows one text: `prepare` and `start`, then in each round `propose` a tree and `accept` what the target kept.
+    """Follows one text: it will `start` on the prompt, and in each round `propose` a tree and `accept` what was kept.
 
     This base proposes nothing, which is plain decoding.
     """
 
-    needs_drafter = False
-    layer_ids: Sequence[int] = ()  # the target's layers whose states it wants
-
-    def __init__(self, target: Target, runner: Any, budget: Any) -> None:
+    def __init__(self, target: Target, drafter: Any, budget: Any) -> None:
         self.target = target
-        self.runner = runner  # runs the drafter on this text, if the method needs one
+        self.drafter = drafter  # a Drafter, or None if the method needs none
         self.budget = budget  # the most nodes in a tree
+        self.layer_ids = drafter.config.target_layer_ids if drafter else []  # the target's layers to tap
 
-    def prepare(self) -> int:
-        """Returns how much of its last text the target need not run again."""
-        return self.target.max_length
+    def reusable(self, prompt: list[int]) -> int:
+        """For how many of the prompt's first tokens it needs no states, as when an earlier turn has given them."""
+        return len(prompt)
 
     def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
         """`text` ends with the first anchor, and `tapped` has the target's states for the last tokens before that."""
@@ -137,27 +133,35 @@ class Method:
         return ()
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
-        """A round's new tokens, and the target's states for the nodes that it picked them at."""
+        """A round's new tokens, and the target's states at the nodes where it picked them."""
 
 
 class DDTree(Method):
     """The published method."""
 
-    needs_drafter = True
-
-    def prepare(self) -> int:
-        self.layer_ids = self.runner.drafter.config.target_layer_ids
-        return self.runner.prepare()
+    def reusable(self, prompt: list[int]) -> int:
+        return shared_length(self.drafter.cache.tokens, prompt)
 
     def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
-        self.runner.start(text, tapped)
+        self.text = list(text)
+        self.drafter.follow(self.text, tapped)
 
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
-        hidden, logits = self.runner.draft(anchor)  # [slots, H] and [slots, V], in one pass
+        hidden = self.drafter.draft(anchor)  # [slots, H]
+        logits = self.drafter.logits(hidden)  # [slots, V]
         return build_tree(logits[:max_depth], self.budget).nodes
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
-        self.runner.accept(tokens, tapped)
+        self.text += tokens
+        self.drafter.follow(self.text, tapped)
+
+
+class Chain(DDTree):
+    """DFlash on its own: each slot's best token, to the end of the block."""
+
+    def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
+        logits = self.drafter.logits(self.drafter.draft(anchor))
+        return best_first(by_depth(logits[:max_depth], width=1))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -190,30 +194,45 @@ def generate(
         target, prompt_ids, max_new_tokens, temperature, seed, top_k, top_p, min_p, stop_strings, logits_processor
     )
     name = method or ("all" if drafter else "plain")
-    proposer = make_method(target, drafter, name, tree_budget, block_size)
-    return one_text_at_a_time(target, sampler, decode(target, proposer, sampler))
+    check_method(target, drafter, name, tree_budget, block_size)
+
+    def rounds() -> Iterator[list[int]]:
+        yield from decode(target, make_method(target, drafter, name, tree_budget, block_size), sampler)
+
+    return one_text_at_a_time(target, sampler, rounds())  # an error if another text takes the target's caches
 
 
 def decode(target: Target, method: Method, sampler: Sampler) -> Iterator[list[int]]:
-    """`sampler` makes the target's picks and keeps them in `.answer`. Its `.room` is 0 once the text has ended."""
+    """`sampler` picks from the target's logits. It watches `answer` grow, and its `room` is 0 once that has ended."""
     prompt, answer = sampler.prompt, sampler.answer
-    reusable = method.prepare()
-    logits, tapped = target.prefill(prompt, method.layer_ids, reusable)
-    sampler.picker(logits)(0)  # the first token needs no tree
+
+    # The prompt's pass gives the first token, with no tree.
+    logits, tapped = target.prefill(prompt, method.layer_ids, reuse=method.reusable(prompt))
+    answer.append(sampler.pick(logits[0]))
     method.start(prompt + answer, tapped, sampler.temperature, sampler.seed)
     yield answer[:]
 
     while sampler.room:
+        # Guess, and run the target on the anchor and all the guesses at once.
         anchor = answer[-1]
-        written = len(answer)
         tree = next_tree(method, anchor, max_depth=sampler.room - 1)
         depths = [0, *tree.depths]
-        positions = [len(prompt) + written - 1 + depth for depth in depths]  # the anchor's, plus each node's depth
+        positions = [len(prompt) + len(answer) - 1 + depth for depth in depths]  # the anchor's, plus each node's depth
         logits, _ = target.verify([anchor, *tree.tokens], positions, tree.ancestors())
-        path = tree.walk(sampler.picker(logits, depths))
+
+        # Walk down from the root, for as long as the tree has guessed what the target picks.
+        pick_at = sampler.picker(logits, depths)
+        path = []
+        node: int | None = 0
+        while node is not None and sampler.room:
+            path.append(node)
+            answer.append(pick_at(node))
+            node = tree.child(node, answer[-1])
+
         tapped = target.commit(path)  # the target keeps the path in its cache, and forgets the other nodes
-        method.accept(answer[written:], tapped)
-        yield answer[written:]
+        new_tokens = answer[-len(path) :]
+        method.accept(new_tokens, tapped)
+        yield new_tokens
 
 
 @torch.inference_mode()
@@ -224,46 +243,88 @@ def next_tree(method: Method, anchor: int, max_depth: int) -> Tree:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The table of methods, which generate, sample.py, bench.py and the plots all read
+# The table of methods, which generate, sample.py, bench.py and the plots all read. Extensions are imported on demand.
 
-METHODS: dict[str, type[Method] | str] = {  # a class, or its name if its file imports this one
+
+def chain(target: Target, drafter: Any, budget: Any) -> Method:
+    slots = drafter.block_size - 1
+    if drafter.config.selector_rank:  # a DFlash 2 drafter picks each token given the one before
+        from extensions.methods import SelectedChain
+
+        return SelectedChain(target, drafter, slots)
+    return Chain(target, drafter, slots)
+
+
+def conditioned(target: Target, drafter: Any, budget: Any) -> Method:
+    from extensions.methods import Conditioned
+
+    return Conditioned(target, drafter, budget)
+
+
+def lookup(target: Target, drafter: Any, budget: Any) -> Method:
+    from extensions.methods import LookupAlone
+
+    return LookupAlone(target, drafter, budget)
+
+
+def conditioned_with_lookup(target: Target, drafter: Any, budget: Any) -> Method:
+    from extensions.methods import ConditionedWithLookup
+
+    return ConditionedWithLookup(target, drafter, budget)
+
+
+METHODS: dict[str, Callable[[Target, Any, Any], Method]] = {
     "plain": Method,
-    "chain": "extensions.methods:Chain",
+    "chain": chain,
     "ddtree": DDTree,
-    "conditioned": "extensions.methods:Conditioned",
-    "lookup": "extensions.methods:LookupAlone",
-    "all": "extensions.methods:ConditionedWithLookup",
+    "conditioned": conditioned,  # a node's children depend on its token
+    "lookup": lookup,  # repeats of the text so far
+    "all": conditioned_with_lookup,
 }
-RUNNER = "extensions.runner:DraftRunner"  # how any of them runs its drafter
-AUTO_BUDGET = "extensions.budget:AutoBudget"  # wraps any of them, for tree_budget="auto"
+NO_DRAFTER = {"plain", "lookup"}
+NO_BUDGET = {"plain", "chain"}
 MAX_BUDGET = 4096  # nodes; a pass holds logits for each, and a mask for each pair
-
-
-def method_class(name: str) -> type[Method]:
-    if name not in METHODS:
-        raise Refusal(f"unknown method {name}: use one of {', '.join(METHODS)}")
-    entry = METHODS[name]
-    return resolve_name(entry) if isinstance(entry, str) else entry
-
-
-def needs_drafter(name: str) -> bool:
-    return method_class(name).needs_drafter
-
-
-def check_budget(budget: Any, name: str = "tree_budget") -> None:
-    if budget != "auto" and not (isinstance(budget, Integral) and 0 <= int(budget) <= MAX_BUDGET):
-        raise Refusal(f"{name} is {budget!r}: give 0 to {MAX_BUDGET} nodes, or auto")
 
 
 def make_method(
     target: Target, drafter: Drafter | None, name: str, budget: int | str, block_size: int | None = None
 ) -> Method:
     """For one text."""
+    if not needs_drafter(name):
+        drafter = None
+    if drafter:
+        drafter.block_size = block_size or drafter.config.block_size
+        drop_cache_if_edited(drafter, target)
+    if drafter and (drafter.target.kernel or drafter.target.graphs):
+        from fast.drafter import stand_in_for  # which has the same methods, and runs them in C or as CUDA graphs
+
+        drafter = stand_in_for(drafter)
+
+    method = METHODS[name](target, drafter, 0 if name in NO_BUDGET else budget)
+    if method.budget == "auto":
+        from extensions.budget import AutoBudget  # which sizes each tree for this machine
+
+        return AutoBudget(method)
+    return method
+
+
+def needs_drafter(name: str) -> bool:
+    if name not in METHODS:
+        raise Refusal(f"unknown method {name}: use one of {', '.join(METHODS)}")
+    return name not in NO_DRAFTER
+
+
+def check_method(target: Target, drafter: Drafter | None, name: str, budget: Any, block_size: int | None) -> None:
     check_budget(budget)
-    runner = None
-    if needs_drafter(name):
-        if drafter is None:
-            raise Refusal(f"method {name} needs a drafter: give one, or use lookup or plain")
-        runner = resolve_name(RUNNER)(target, drafter, block_size)
-    method = method_class(name)(target, runner, 0 if name == "plain" else budget)
-    return resolve_name(AUTO_BUDGET)(method) if method.budget == "auto" else method
+    if not needs_drafter(name):
+        return
+    if drafter is None:
+        raise Refusal(f"method {name} needs a drafter: give one, or use lookup or plain")
+    drafter.config.check_fits(target)
+    if block_size not in (None, *range(2, drafter.config.block_size + 1)):
+        raise Refusal(f"block_size is {block_size}: give 2 to {drafter.config.block_size}, the drafter's own")
+
+
+def check_budget(budget: Any, name: str = "tree_budget") -> None:
+    if budget != "auto" and not (isinstance(budget, Integral) and 0 <= int(budget) <= MAX_BUDGET):
+        raise Refusal(f"{name} is {budget!r}: give 0 to {MAX_BUDGET} nodes, or auto")

@@ -4,47 +4,71 @@
     block:   the anchor, then masks                   t4 [m] [m] [m]
     slots:   guesses for the tokens                      t5  t6  t7
 
+The target is the large model whose text we want. The anchor is the token that it wrote last, and has not yet read.
 The context reaches every layer as keys and values, and asks no queries. Tokens enter and leave through the target's
-own frozen embedding and head. `Drafter.forward` trains on many blocks of a packed row at once, and `Drafter.draft`
-decodes one, through the same layers under the same mask rule. Lines marked "extension" can be skipped.
+own frozen embedding and head. `Drafter.draft` decodes one block, and `Drafter.forward` trains on many, through the
+same layers under the same mask rule.
 
 Shapes: T tokens in a row, C of context, A anchors, B block size, K tapped layers, H hidden size, V vocabulary.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from checkpoint.config import SLIDING, DrafterConfig
-from checkpoint.files import read_config, read_weights, write_drafter
-from checkpoint.locate import target_of
-from common.devices import argmax, send
-from common.messages import Refusal
-from extensions.dflash2 import BlockConv, Selector
-from extensions.shortlist import training_head
-from extensions.ubtree import EmbeddingSelector
-from target import Target
-from target.attention import sdpa
-from target.decoder import capacity_for
-from target.info import read_info
+from common.devices import argmax, sdpa, send  # torch's argmax, attention and `.to(device)`, in their fastest forms
+
+if TYPE_CHECKING:
+    from target import Target
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Named as in config.json. A new field needs a default that leaves older drafters as they are."""
+
+    # what must match the target
+    hidden_size: int
+    vocab_size: int
+    target_layer_ids: list[int]  # the tapped layers, whose outputs make the context
+    mask_token_id: int  # a token that the target has no use for
+    # the drafter's own
+    block_size: int  # the anchor and block_size - 1 slots
+    layer_types: list[str]  # "full_attention" or "sliding_attention", for each layer
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    intermediate_size: int
+    attention_bias: bool = False
+    sliding_window: int | None = None
+    is_causal: bool | None = None  # inside a block; by default, sliding layers are and full layers are not
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None  # as in transformers: YaRN, for one
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 32768
+    # for targets that scale their embeddings or bound their logits, as Gemma does
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The layers, named as in the checkpoint
-
-View = tuple[slice, Tensor]  # for some consecutive blocks: the stretch of context that they read, and their mask
+# Who sees whom, and from where
 
 
 def block_mask(context: Tensor, blocks: Tensor, starts: Tensor, causal: bool, window: int | None) -> Tensor:
     """Who sees whom, as [A*B, C + A*B]. A query always sees itself, so no row is empty.
 
-    context [C] and blocks [A, B] are places in the row; starts [A] is where each anchor's document begins.
+    context [C] and blocks [A, B] are places in the row: indices of its tokens. A row may hold several documents, and
+    starts [A] is where each anchor's own begins.
     """
     count, size = blocks.shape
     queries = blocks.flatten()
@@ -60,11 +84,28 @@ def block_mask(context: Tensor, blocks: Tensor, starts: Tensor, causal: bool, wi
     return visible
 
 
+def rope_frequencies(config: Config) -> tuple[Tensor, float]:
+    """How fast each pair of a head's numbers turns with the position [size / 2], and a gain on the result."""
+    if config.rope_scaling:
+        from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding  # slow to import
+
+        sizes: dict[str, Any] = dict(head_dim=config.head_dim, max_position_embeddings=config.max_position_embeddings)
+        parameters = config.rope_scaling | {"rope_theta": config.rope_theta}
+        rotary: Any = Qwen3RotaryEmbedding(Qwen3Config(rope_parameters=parameters, **sizes))
+        return rotary.inv_freq, rotary.attention_scaling
+    exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
+    return 1 / config.rope_theta**exponents, 1.0
+
+
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [heads, n, size]: each number in a head's first half rotates with its partner in the second."""
+    """RoPE on [heads, n, size]: each number in a head's first half turns with its partner in the second."""
     cos, sin = rope.to(x.dtype)
-    partners = x.roll(x.shape[-1] // 2, dims=-1)
-    return x * cos + partners * sin
+    first_half, second_half = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second_half, first_half], dim=-1) * sin
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# The layers, named as in the checkpoint
 
 
 class RMSNorm(nn.RMSNorm):
@@ -72,8 +113,15 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
+class View(NamedTuple):
+    """What some consecutive blocks see."""
+
+    context: Tensor  # [2, key heads, C, size]: the keys and the values of a stretch of the context
+    mask: Tensor  # from `block_mask`
+
+
 class Attention(nn.Module):
-    def __init__(self, config: DrafterConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.head_dim = config.head_dim
         query_size = config.num_attention_heads * config.head_dim
@@ -91,19 +139,22 @@ class Attention(nn.Module):
         values = self._split_heads(self.v_proj(x))
         return torch.stack([keys, values])
 
-    def forward(self, x: Tensor, rope: Tensor, context: Tensor, views: Sequence[View]) -> Tensor:
-        """Blocks [A, B, H] attend a view at a time, since one mask for all would grow as the square of A."""
-        sizes = [len(mask) for _, mask in views]
-        all_queries = rotate(self.q_norm(self._split_heads(self.q_proj(x))), rope).split(sizes, dim=1)
-        all_own = self.keys_values(x, rope).split(sizes, dim=2)  # the blocks' own keys and values
-        outputs = []
-        for queries, own, (stretch, mask) in zip(all_queries, all_own, views, strict=True):
-            keys, values = torch.cat([context[:, :, stretch], own], dim=2)[:, None]  # the context goes in front
-            group = len(queries) // keys.shape[1]  # heads that share their keys are stacked as extra queries
-            stacked = queries.reshape(*keys.shape[:2], -1, self.head_dim)
-            output = sdpa(stacked, keys, values, mask.repeat(group, 1))
-            outputs.append(output.reshape(queries.shape).transpose(0, 1))
-        return self.o_proj(torch.cat(outputs).reshape(*x.shape[:2], -1))
+    def attend(self, queries: Tensor, own: Tensor, view: View) -> Tensor:
+        """Queries [heads, n, size] on the context's keys and values, and then on the blocks' `own`."""
+        keys, values = torch.cat([view.context, own], dim=2)
+        group = len(queries) // len(keys)  # heads that share their keys are stacked as extra queries
+        stacked = queries.reshape(len(keys), -1, self.head_dim)
+        output = sdpa(stacked[None], keys[None], values[None], view.mask.repeat(group, 1))
+        return output.reshape(queries.shape)
+
+    def forward(self, x: Tensor, rope: Tensor, views: list[View]) -> Tensor:
+        """On blocks [A, B, H]. Decoding has one view. Training has several, since one mask would grow as A squared."""
+        queries = rotate(self.q_norm(self._split_heads(self.q_proj(x))), rope)
+        own = self.keys_values(x, rope)
+        sizes = [len(view.mask) for view in views]
+        outputs = map(self.attend, queries.split(sizes, dim=1), own.split(sizes, dim=2), views)
+        joined = torch.cat([output.transpose(0, 1) for output in outputs])  # [A*B, heads, size]
+        return self.o_proj(joined.reshape(*x.shape[:2], -1))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """[..., heads * size] -> [heads, n, size]"""
@@ -111,7 +162,7 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, config: DrafterConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
@@ -122,62 +173,23 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: DrafterConfig, layer_type: str) -> None:
+    def __init__(self, config: Config, layer_type: str) -> None:
         super().__init__()
-        self.window = config.sliding_window if layer_type == SLIDING else None
-        self.causal = layer_type == SLIDING  # inside the block
-        if config.is_causal is not None:
-            self.causal = config.is_causal
+        is_sliding = layer_type == "sliding_attention"
+        self.window = config.sliding_window if is_sliding else None
+        self.causal = is_sliding if config.is_causal is None else config.is_causal  # inside the block
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
-        self.attention_conv = BlockConv(config) if config.selector_rank else None  # extension: DFlash 2
-        self.mlp_conv = BlockConv(config) if config.selector_rank else None
 
-    def forward(self, x: Tensor, rope: Tensor, context: Tensor, views: Sequence[View]) -> Tensor:
-        attend: Callable = partial(self.self_attn, rope=rope, context=context, views=views)
-        mlp: Callable = self.mlp
-        if self.attention_conv and self.mlp_conv:  # extension: DFlash 2 wraps each in convolutions along the block
-            attend = partial(self.attention_conv, attend)
-            mlp = partial(self.mlp_conv, mlp)
-        x = x + attend(self.input_layernorm(x))
-        return x + mlp(self.post_attention_layernorm(x))
+    def forward(self, x: Tensor, rope: Tensor, views: list[View]) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rope, views)
+        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# The losses: from the drafter's log q [A, B-1, V] to a number for each slot [A, B-1]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a row becomes a loss. train.py explains each setting, and fills the fields that have a setting's name."""
-
-    max_anchors: int = 512
-    gamma: float = 7.0
-    dpace: bool = False
-    kl_weight: float = 0.0
-    cap_weight: float = 0.0
-    cap_temperature: float = 0.5
-    noise: float = 0.0
-    noise_kind: str = "uniform"
-    chunk_anchors: int = 64  # these two trade time for memory, and never change the gradient
-    recompute: bool = True
-    soft_selector: bool = False  # extension: DFlash 2
-    teacher_temperature: float = 1.0
-
-    @classmethod
-    def of(cls, settings: Any, noise: float) -> "Recipe":
-        named: dict[str, Any] = {field.name: getattr(settings, field.name, field.default) for field in fields(cls)}
-        named["noise"] = noise
-        return cls(**named)
-
-    def call(self, function: Callable, *inputs: Any) -> Any:
-        """With `recompute`, the function's activations are not kept: the backward pass runs it again."""
-        return checkpoint(function, *inputs, use_reentrant=False) if self.recompute else function(*inputs)
-
-
-DECODING = Recipe(recompute=False)  # no backward pass follows
+# The losses: from the drafter's log probabilities, log q [A, B-1, V], to a number for each slot [A, B-1]
 
 
 def cross_entropy(log_q: Tensor, labels: Tensor) -> Tensor:
@@ -192,7 +204,7 @@ def kl_divergence(log_q: Tensor, teacher: Tensor, rows: Tensor) -> Tensor:
 
 
 def cap_entropy(log_q: Tensor, temperature: float) -> Tensor:
-    """CAP, from LLaDA2.0: the entropy of a sharpened q. No gradient is lost in the detach, as q always sums to 1."""
+    """CAP, LLaDA2.0's confidence loss: the entropy of a sharpened q. The detach loses no gradient, as q sums to 1."""
     sharp = log_q / temperature
     return -dot(sharp.softmax(-1), sharp.detach().log_softmax(-1))
 
@@ -218,11 +230,294 @@ def mean(values: Tensor, weights: Tensor) -> Tensor:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# A packed row's blocks. Places are worked out on the CPU, so that a GPU is never waited for.
+# The drafter
+
+
+class Cache:
+    """The drafter's KV cache: the context of the text that is being decoded."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []  # whose context it holds
+        self.entries = torch.empty(0, 0, 0, 0, 0)  # [layers, 2, key heads, capacity, size]: keys and values
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def append(self, tokens: list[int], keys_values: Tensor) -> None:
+        if self.entries.shape[3] == 0:
+            self.entries = keys_values[:, :, :, :0]  # for its shape, dtype and device
+        self.reserve(len(self) + len(tokens))
+        self.entries[:, :, :, len(self) : len(self) + len(tokens)] = keys_values
+        self.tokens += tokens
+
+    def rewind(self, length: int) -> None:
+        del self.tokens[length:]
+
+    def reserve(self, length: int) -> None:
+        """The capacity doubles, so that the entries are seldom copied."""
+        capacity = self.entries.shape[3]
+        if capacity < length:
+            self.entries = F.pad(self.entries, (0, 0, 0, max(2 * length, 1024) - capacity))
+
+
+class Drafter(nn.Module):
+    layer_class = Layer  # for a subclass to replace
+
+    def __init__(self, config: Any, target: Target) -> None:
+        """Of the target it uses the `embedding`, the `head`, the `softcap` on the head's logits, and the dtype."""
+        super().__init__()
+        self.config = config  # a Config
+        self.target = target  # not a Module, so its embedding and head never become our parameters
+        self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
+        self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.layers: Any = nn.ModuleList(self.layer_class(config, layer_type) for layer_type in config.layer_types)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        with torch.device("cpu"):  # even while a loader makes the weights on the meta device
+            frequencies, self.rope_gain = rope_frequencies(config)
+        self.frequencies = frequencies.repeat(2).to(target.device)  # not a buffer, which would be cast to bf16
+        self.block_size = config.block_size  # in decoding, where it may be lowered
+        self.cache = Cache()
+
+    def rope(self, positions: Tensor) -> Tensor:
+        """Cosines and sines [2, n, size], in fp32 whatever the weights are in."""
+        angles = positions[:, None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()]) * self.rope_gain
+
+    def encode_context(self, tapped: Tensor, positions: Tensor) -> Tensor:
+        """The target's states [C, K*H] as each layer's keys and values [layers, 2, key heads, C, size]."""
+        dtype = self.norm.weight.dtype
+        if dtype == torch.float16:  # a sum of tens of thousands of large activations would overflow
+            context = self.hidden_norm(F.linear(tapped.float(), self.fc.weight.float())).to(dtype)
+        else:
+            context = self.hidden_norm(self.fc(tapped.to(dtype)))
+        rope = self.rope(positions)
+        return torch.stack([layer.self_attn.keys_values(context, rope) for layer in self.layers])
+
+    def run_blocks(
+        self, anchors: Tensor, positions: Tensor, views: list[list[View]], recompute: bool = False
+    ) -> Tensor:
+        """The slots' hidden states [A, B-1, H], for anchor tokens [A] whose blocks lie at positions [A, B]."""
+        tokens = F.pad(anchors[:, None], (0, positions.shape[1] - 1), value=self.config.mask_token_id)
+        x = F.embedding(tokens, self.target.embedding.weight).to(self.norm.weight.dtype)
+        x = x * self.config.input_embedding_scale
+        rope = self.rope(positions.flatten())
+        for layer, layer_views in zip(self.layers, views, strict=True):
+            x = call(layer, x, rope, layer_views, recompute=recompute)
+        return self.norm(x[:, 1:])  # the anchor's own row guesses nothing
+
+    def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Through the target's head, unless another is given."""
+        head = head or self.target.head
+        logits = head(hidden.to(self.target.dtype))
+        if self.config.output_multiplier != 1:
+            logits = logits * self.config.output_multiplier
+        bound = self.config.final_logit_softcapping
+        return torch.tanh(logits / bound) * bound if bound else logits
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Decoding: one block a round, on a context whose keys and values are cached
+
+    @torch.inference_mode()
+    def follow(self, text: list[int], tapped: Tensor) -> None:
+        """Catch up with a text that ends on the anchor. `tapped` [n, K*H] is of the n tokens before the anchor."""
+        end = len(text) - 1
+        start = end - len(tapped)
+        self.cache.rewind(start)
+        positions = torch.arange(start, end, device=tapped.device)
+        self.cache.append(text[start:end], self.encode_context(tapped, positions))
+
+    @torch.inference_mode()
+    def draft(self, anchor: int) -> Tensor:
+        """The slots' hidden states [B-1, H], for the block that follows the cached context."""
+        device = self.cache.entries.device
+        end = len(self.cache)
+        block = torch.arange(end, end + self.block_size, device=device)[None]
+        text_start = torch.zeros(1, dtype=torch.long, device=device)
+        views = []
+        for layer, keys_values in zip(self.layers, self.cache.entries, strict=True):
+            start = max(0, end - layer.window) if layer.window else 0
+            mask = block_mask(torch.arange(start, end, device=device), block, text_start, layer.causal, layer.window)
+            views.append([View(keys_values[:, :, start:end], mask)])
+        return self.run_blocks(send(torch.tensor([anchor]), device), block, views)[0]
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # Training: many blocks of a row, which is several documents packed end to end
+
+    def forward(
+        self,
+        all_hidden_states: Tensor,  # [1, T, K*H], of the tapped layers
+        verifier_last_hidden: Tensor,  # [1, T, H], the target's last states, past its final norm
+        input_ids: Tensor,  # [1, T]
+        loss_mask: Tensor,  # [1, T], true for the tokens to learn
+        lengths: Tensor | None = None,  # [documents]
+        position_ids: Tensor | None = None,  # [1, T]; by default they restart with each document
+        anchors: Tensor | None = None,  # [A], places in the row; by default drawn from the loss mask
+        recipe: Recipe | None = None,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss of a row, and its parts. `metrics["weight"]` is the sum of the slots' weights."""
+        recipe = recipe or Recipe()
+        lengths = document_lengths(input_ids, lengths)
+        tapped = all_hidden_states[0]
+
+        # Pick blocks.
+        if anchors is None:
+            anchors = draw_anchors(loss_mask[0].cpu(), lengths, recipe.max_anchors, generator)
+        blocks = place_blocks(input_ids, loss_mask, lengths, position_ids, anchors, self.config.block_size)
+
+        # Run them, all at once. Noise goes on the context alone, never on the teacher.
+        if recipe.noise and self.training:
+            tapped = add_noise(tapped, recipe, generator)
+        hidden = self.run_row(tapped, blocks, recipe.chunk_anchors, recipe.recompute)
+
+        # Hold each slot against its teacher, a slice at a time: the logits of all slots would be 12 GB at 27B.
+        head = self.training_head(blocks.tokens, generator)
+        score = partial(self.score_slots, verifier_last_hidden[0], blocks.tokens, head, recipe)
+        slices = zip(hidden.split(recipe.chunk_anchors), blocks.teachers.split(recipe.chunk_anchors), strict=True)
+        scored = [call(score, *each, recompute=recipe.recompute) for each in slices]
+        slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
+
+        # Weigh the slots. Every mean is over the whole row, so the slices leave no trace.
+        valid = send(blocks.valid, hidden.device)
+        right = slots.pop("right")
+        weights = dpace_weights(valid, slots["ce"]) if recipe.dpace else gamma_weights(valid, recipe.gamma)
+        parts = {name: mean(values, weights) for name, values in slots.items()}
+        if recipe.cap_weight:  # be more confident where you are already right
+            parts["cap"] = mean(slots["cap"], weights * right)
+            parts["loss"] = parts["loss"] + recipe.cap_weight * parts["cap"]
+        accuracy = (right & valid).sum(0) / valid.sum(0).clamp(min=1)  # of each slot
+        metrics = parts | {"accuracy": accuracy, "weight": weights.sum()}
+        return parts["loss"], {name: value.detach() for name, value in metrics.items()}
+
+    def training_head(self, tokens: Tensor, generator: torch.Generator | None) -> Any:
+        """What gives the drafter's logits and the teacher's, for a row of these tokens. A subclass may score fewer."""
+        return self.target.head
+
+    def score_slots(
+        self, last_hidden: Tensor, tokens: Tensor, head: Any, recipe: Recipe, hidden: Tensor, teachers: Tensor
+    ) -> dict[str, Tensor]:
+        """Make the logits of some blocks' slots and of their teachers, which last only until the losses are taken."""
+        places, teacher_rows = (send(index, hidden.device) for index in teachers.unique(return_inverse=True))
+        teacher = self.target.softcap(head(last_hidden[places]))  # once for all the slots that share a place
+        if recipe.teacher_temperature != 1:
+            teacher /= recipe.teacher_temperature
+        labels = argmax(teacher)[teacher_rows]
+        logits = self.logits(hidden, head)
+        slots = Slots(hidden, logits, logits.log_softmax(-1), labels, teacher, teacher_rows, tokens[teachers], head)
+        return self.slot_losses(slots, recipe)
+
+    def slot_losses(self, slots: Slots, recipe: Recipe) -> dict[str, Tensor]:
+        """The loss and its parts, for each slot. CAP has a mean of its own, so `forward` adds it."""
+        parts = {"right": argmax(slots.logits) == slots.labels, "ce": cross_entropy(slots.log_q, slots.labels)}
+        loss = (1 - recipe.kl_weight) * parts["ce"]
+        if recipe.kl_weight:
+            parts["kl"] = kl_divergence(slots.log_q, slots.teacher, slots.teacher_rows)
+            loss = loss + recipe.kl_weight * parts["kl"]
+        if recipe.cap_weight:
+            parts["cap"] = cap_entropy(slots.log_q, recipe.cap_temperature)
+        return {"loss": loss} | parts
+
+    def run_row(self, tapped: Tensor, blocks: Blocks, chunk_anchors: int = 64, recompute: bool = False) -> Tensor:
+        """The hidden states [A, B-1, H] of all the blocks' slots, on the row's context [T, K*H]."""
+        device = tapped.device
+        chunks = list(zip(blocks.places.split(chunk_anchors), blocks.starts.split(chunk_anchors), strict=True))
+
+        @cache  # layers of a kind share their masks
+        def stretches(causal: bool, window: int | None) -> list[tuple[slice, Tensor]]:
+            """For each chunk of blocks, the stretch of the context that any of them sees, and their mask."""
+            found = []
+            for places, starts in chunks:
+                first = max(int(starts.min()), int(places.min()) - (window or len(tapped)))
+                end = int(places[:, 0].max())
+                seen = torch.arange(first, end, device=device)
+                mask = block_mask(seen, send(places, device), send(starts, device), causal, window)
+                found.append((slice(first, end), mask))
+            return found
+
+        contexts = self.encode_context(tapped, send(blocks.positions, device))
+        views = []
+        for layer, context in zip(self.layers, contexts, strict=True):
+            views.append([View(context[:, :, seen], mask) for seen, mask in stretches(layer.causal, layer.window)])
+        anchors = blocks.places[:, 0]
+        positions = blocks.positions[anchors, None] + torch.arange(self.config.block_size)
+        return self.run_blocks(send(blocks.tokens[anchors], device), send(positions, device), views, recompute)
+
+    def block_logits(
+        self,
+        all_hidden_states: Tensor,
+        input_ids: Tensor,
+        anchors: Tensor,
+        lengths: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The guesses [A, B-1, V] that decoding would make at each anchor of a row."""
+        everywhere = torch.ones(input_ids.shape)
+        lengths = document_lengths(input_ids, lengths)
+        blocks = place_blocks(input_ids, everywhere, lengths, position_ids, anchors, self.config.block_size)
+        return self.logits(self.run_row(all_hidden_states[0], blocks), self.target.head)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # The checkpoint: config.json and model.safetensors, as the paper's authors lay them out
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_dir: str | Path, target: Target, config: Any = None, dtype: torch.dtype | None = None
+    ) -> Drafter:
+        """Load from a folder or the hub, onto the target's device and by default in its dtype."""
+        from checkpoint.drafter import load_drafter  # which imports this file
+
+        return load_drafter(name_or_dir, target, config, dtype, cls)
+
+    def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None, overwrite: bool = False) -> None:
+        from checkpoint.drafter import save_drafter
+
+        save_drafter(self, folder, dtype, overwrite)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# What training passes around
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a row becomes a loss."""
+
+    max_anchors: int = 512  # blocks in a row
+    gamma: float = 7.0  # see `gamma_weights`
+    dpace: bool = False  # use `dpace_weights` instead
+    kl_weight: float = 0.0  # the share of KL; the rest is cross-entropy
+    cap_weight: float = 0.0
+    cap_temperature: float = 0.5
+    noise: float = 0.0  # on the context: its half-width, or its deviation
+    noise_kind: str = "uniform"  # or "gaussian"
+    chunk_anchors: int = 64  # blocks whose masks and logits exist at once; it never changes the gradient
+    recompute: bool = True  # see `call`; nor does this
+    teacher_temperature: float = 1.0
+
+
+def call(function: Callable, *inputs: Any, recompute: bool) -> Any:
+    """With `recompute`, the function's activations are not kept: the backward pass runs it again."""
+    return checkpoint(function, *inputs, use_reentrant=False) if recompute else function(*inputs)
+
+
+class Slots(NamedTuple):
+    """What a loss may read. A slot's teacher is the target's own distribution for the token that the slot guesses."""
+
+    hidden: Tensor  # [A, B-1, H]
+    logits: Tensor  # [A, B-1, V]
+    log_q: Tensor  # their log-softmax
+    labels: Tensor  # [A, B-1], the teacher's best token
+    teacher: Tensor  # [n, V], logits
+    teacher_rows: Tensor  # [A, B-1], each slot's row of `teacher`
+    previous: Tensor  # [A, B-1], the true token before each slot's
+    head: Any  # that gave the logits
 
 
 class Blocks(NamedTuple):
-    """Slot k of the anchor at place a guesses the token at a + k, which the target predicts from a + k - 1."""
+    """Where a row's blocks lie. This is worked out on the CPU, so that a GPU is never waited for.
+
+    Slot k of the anchor at place a guesses the token at a + k, which the target predicts from a + k - 1.
+    """
 
     tokens: Tensor  # [T], the row's
     positions: Tensor  # [T], for RoPE
@@ -269,291 +564,3 @@ def add_noise(tapped: Tensor, recipe: Recipe, generator: torch.Generator | None)
     if recipe.noise_kind == "gaussian":
         return tapped + torch.empty_like(tapped).normal_(0, recipe.noise, generator=rng)
     return tapped + torch.empty_like(tapped).uniform_(-recipe.noise, recipe.noise, generator=rng)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# The drafter
-
-
-class Cache:
-    """The drafter's KV cache: the context of the text that is being decoded."""
-
-    def __init__(self) -> None:
-        self.entries: Tensor | None = None  # [layers, 2, key heads, capacity, size]: keys and values, by position
-        self.length = 0  # of the context in there
-        self.waiting: list[Tensor] = []  # the target's states [n, K*H] after it, which the next draft will add
-        self.owner: Any = None  # what all this was made from, so that the next text can tell whether to trust it
-
-    def __len__(self) -> int:
-        return self.length + sum(map(len, self.waiting))
-
-    def rewind(self, length: int) -> None:
-        """Forget all but this many tokens."""
-        if length > self.length:
-            self.waiting = [torch.cat(self.waiting)[: length - self.length]]
-        else:
-            self.waiting = []
-            self.length = length
-
-    def take_waiting(self) -> Tensor:
-        tapped = self.waiting[0] if len(self.waiting) == 1 else torch.cat(self.waiting)
-        self.waiting = []
-        self.length += len(tapped)
-        return tapped
-
-
-class Drafter(nn.Module):
-    def __init__(self, config: DrafterConfig, target: Target) -> None:
-        super().__init__()
-        config.check_fits(target)
-        self.config = config.with_embedding_scale(target)
-        self.target = target  # not a Module, so its embedding and head never become our parameters
-        self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
-        self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.layers: Any = nn.ModuleList(Layer(config, layer_type) for layer_type in config.layer_types)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.candidate_selector: Selector | None = None
-        if config.selector_rank:  # extension: DFlash 2, and UBTree's way to train its selector
-            self.candidate_selector = EmbeddingSelector(config, target) if config.codebook_mlp else Selector(config)
-        frequencies, self.rope_gain = config.rope(target.device)
-        self.frequencies = torch.cat([-frequencies, frequencies])  # not a buffer, which would be cast to bf16
-        self.cache = Cache()
-
-    def encode_context(self, tapped: Tensor, positions: Tensor) -> list[Tensor]:
-        """The target's states [C, K*H] as keys and values for each layer."""
-        dtype = self.norm.weight.dtype
-        if dtype == torch.float16:  # a sum of tens of thousands of large activations would overflow
-            context = self.hidden_norm(F.linear(tapped.float(), self.fc.weight.float())).to(dtype)
-        else:
-            context = self.hidden_norm(self.fc(tapped.to(dtype)))
-        rope = self.rope(positions)
-        return [layer.self_attn.keys_values(context, rope) for layer in self.layers]
-
-    def run_blocks(
-        self, anchors: Tensor, positions: Tensor, contexts: list[Tensor], views: list[list[View]], recipe: Recipe
-    ) -> Tensor:
-        """The slots' hidden states [A, B-1, H], for anchor tokens [A] whose blocks lie at positions [A, B]."""
-        tokens = F.pad(anchors[:, None], (0, positions.shape[1] - 1), value=self.config.mask_token_id)
-        x = F.embedding(tokens, self.target.embedding.weight).to(self.norm.weight.dtype)
-        x = x * self.config.input_embedding_scale
-        rope = self.rope(positions.flatten())
-        for layer, context, layer_views in zip(self.layers, contexts, views, strict=True):
-            x = recipe.call(layer, x, rope, context, layer_views)
-        return self.norm(x[:, 1:])
-
-    def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Through the target's head, or a part or a 16-bit copy of it."""
-        head = head or self.target.head
-        logits = head(hidden.to(self.target.dtype))
-        if self.config.output_multiplier != 1:
-            logits = logits * self.config.output_multiplier
-        cap = self.config.final_logit_softcapping
-        return torch.tanh(logits / cap) * cap if cap else logits
-
-    def rope(self, positions: Tensor) -> Tensor:
-        """Cosines and sines [2, n, size], in fp32 whatever the weights are in. The first half's sines are negated."""
-        angles = positions[:, None] * self.frequencies
-        return torch.stack([angles.cos(), angles.sin()]) * self.rope_gain
-
-    # -----------------------------------------------------------------------------------------------------------------
-    # Training: all the blocks of a packed row
-
-    def forward(
-        self,
-        all_hidden_states: Tensor,  # [1, T, K*H]
-        verifier_last_hidden: Tensor,  # [1, T, H], past the target's final norm
-        input_ids: Tensor,  # [1, T]
-        loss_mask: Tensor,  # [1, T]
-        lengths: Tensor | None = None,  # [documents]
-        position_ids: Tensor | None = None,  # [1, T]; by default they restart with each document
-        anchors: Tensor | None = None,  # [A]; by default drawn from the loss mask
-        recipe: Recipe | None = None,
-        generator: torch.Generator | None = None,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of a packed row, and its parts. `metrics["weight"]` is the sum of the slots' weights."""
-        recipe = recipe or Recipe()
-        lengths = document_lengths(input_ids, lengths)
-        tapped = all_hidden_states[0]
-
-        # Pick blocks.
-        if anchors is None:
-            anchors = draw_anchors(loss_mask[0].cpu(), lengths, recipe.max_anchors, generator)
-        blocks = place_blocks(input_ids, loss_mask, lengths, position_ids, anchors, self.config.block_size)
-
-        # Run them, all at once. Noise goes on the context alone, never on the teacher.
-        if recipe.noise and self.training:
-            tapped = add_noise(tapped, recipe, generator)
-        hidden = self.run_row(tapped, blocks, recipe)
-
-        # Hold each slot against its teacher, a slice at a time: the logits of all slots would be 12 GB at 27B.
-        head = training_head(self.target, self.config.shortlist, blocks.tokens, generator)  # extension: shortlist
-        selector = self.candidate_selector  # extension: DFlash 2
-        successors = selector.successors_by_column(head) if selector else None
-        score = partial(self.slot_losses, verifier_last_hidden[0], blocks.tokens, head, successors, recipe)
-        slices = zip(hidden.split(recipe.chunk_anchors), blocks.teachers.split(recipe.chunk_anchors), strict=True)
-        scored = [recipe.call(score, *each) for each in slices]
-        slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
-
-        # Weigh the slots. Every mean is over the whole row, so the slices leave no trace.
-        valid = send(blocks.valid, hidden.device)
-        right = slots.pop("right")
-        weights = dpace_weights(valid, slots["ce"]) if recipe.dpace else gamma_weights(valid, recipe.gamma)
-        parts = {name: mean(values, weights) for name, values in slots.items()}
-        if recipe.cap_weight:  # be more confident where you are already right
-            parts["cap"] = mean(slots["cap"], weights * right)
-            parts["loss"] = parts["loss"] + recipe.cap_weight * parts["cap"]
-        accuracy = (right & valid).sum(0) / valid.sum(0).clamp(min=1)  # of each slot
-        metrics = parts | {"accuracy": accuracy, "weight": weights.sum()}
-        return parts["loss"], {name: value.detach() for name, value in metrics.items()}
-
-    def slot_losses(
-        self,
-        last_hidden: Tensor,
-        tokens: Tensor,
-        head: Any,
-        successors: Any,  # extension: from columns of the logits to the selector's rows for their tokens
-        recipe: Recipe,
-        hidden: Tensor,
-        teachers: Tensor,
-    ) -> dict[str, Tensor]:
-        """The loss and its parts for each slot of some blocks. The label is the teacher's best token."""
-        places, rows = (send(index, hidden.device) for index in teachers.unique(return_inverse=True))
-        teacher = self.target.cap(head(last_hidden[places]))  # [n, V], once for all the slots that share a place
-        if recipe.teacher_temperature != 1:
-            teacher /= recipe.teacher_temperature
-        labels = argmax(teacher)[rows]
-        logits = self.logits(hidden, head)
-        log_q = logits.log_softmax(-1)
-
-        parts = {"right": argmax(logits) == labels, "ce": cross_entropy(log_q, labels)}
-        loss = (1 - recipe.kl_weight) * parts["ce"]
-        if recipe.kl_weight:
-            parts["kl"] = kl_divergence(log_q, teacher, rows)
-            loss = loss + recipe.kl_weight * parts["kl"]
-        if recipe.cap_weight:
-            parts["cap"] = cap_entropy(log_q, recipe.cap_temperature)
-        if self.candidate_selector:  # extension: DFlash 2
-            soft = teacher[rows] if recipe.soft_selector else None
-            parts["selector"] = self.candidate_selector.loss(successors, hidden, log_q, tokens[teachers], labels, soft)
-            loss = loss + parts["selector"]
-        return {"loss": loss} | parts
-
-    def run_row(self, tapped: Tensor, blocks: Blocks, recipe: Recipe) -> Tensor:
-        """The hidden states [A, B-1, H] of all the blocks' slots, on the row's context [T, K*H]."""
-        device = tapped.device
-        anchors = blocks.places[:, 0]
-
-        def view(places: Tensor, starts: Tensor, causal: bool, window: int | None) -> View:
-            first = max(int(starts.min()), int(places.min()) - (window or len(tapped)))  # none of them sees earlier
-            context = torch.arange(first, int(places[:, 0].max()), device=device)
-            mask = block_mask(context, send(places, device), send(starts, device), causal, window)
-            return slice(first, first + len(context)), mask
-
-        size = recipe.chunk_anchors
-        chunks = list(zip(blocks.places.split(size), blocks.starts.split(size), strict=True))
-        kinds = [(layer.causal, layer.window) for layer in self.layers]
-        views = {kind: [view(places, starts, *kind) for places, starts in chunks] for kind in set(kinds)}
-        contexts = self.encode_context(tapped, send(blocks.positions, device))
-        positions = send(blocks.positions[anchors, None] + torch.arange(self.config.block_size), device)
-        tokens = send(blocks.tokens[anchors], device)
-        return self.run_blocks(tokens, positions, contexts, [views[kind] for kind in kinds], recipe)
-
-    def block_logits(
-        self,
-        all_hidden_states: Tensor,
-        input_ids: Tensor,
-        anchors: Tensor,
-        lengths: Tensor | None = None,
-        position_ids: Tensor | None = None,
-    ) -> Tensor:
-        """The guesses [A, B-1, V] that decoding would make at each anchor of a row."""
-        everywhere = torch.ones(input_ids.shape)
-        lengths = document_lengths(input_ids, lengths)
-        blocks = place_blocks(input_ids, everywhere, lengths, position_ids, anchors, self.config.block_size)
-        return self.logits(self.run_row(all_hidden_states[0], blocks, DECODING))
-
-    # -----------------------------------------------------------------------------------------------------------------
-    # Decoding: one block a round, on a context whose keys and values are cached
-
-    def reserve(self, length: int) -> Tensor:
-        """The cache's entries, with room for a context of this length."""
-        entries = self.cache.entries
-        weight = self.norm.weight
-        if entries is None or entries.dtype != weight.dtype:
-            entries = weight.new_zeros(len(self.layers), 2, self.config.num_key_value_heads, 0, self.config.head_dim)
-        if entries.shape[3] < length:
-            entries = F.pad(entries, (0, 0, 0, capacity_for(length) - entries.shape[3]))
-        self.cache.entries = entries
-        return entries
-
-    def write_context(self, tapped: Tensor, start: Tensor) -> None:
-        """Cache the keys and values of the target's states [n, K*H], from position `start` on."""
-        assert self.cache.entries is not None
-        positions = start + torch.arange(len(tapped), device=tapped.device)
-        self.cache.entries.index_copy_(3, positions, torch.stack(self.encode_context(tapped, positions)))
-
-    def draft(self, anchor: Tensor, length: Tensor, block_size: int, span: int) -> Tensor:
-        """The slots' hidden states [B-1, H] for the anchor [1] that follows a cached context of this length.
-
-        Each layer reads the last `span` positions, or its window. The mask hides any that lie before 0.
-        """
-        assert self.cache.entries is not None
-        block = length + torch.arange(block_size, device=length.device)[None]
-        kinds = [(layer.causal, layer.window) for layer in self.layers]
-        read = {}  # by kind of layer: the positions that it reads, and its view of them
-        views = {}
-        for causal, window in dict.fromkeys(kinds):
-            reach = min(span, window or span)
-            places = length + torch.arange(-reach, 0, device=length.device)
-            mask = block_mask(places, block, torch.zeros_like(anchor), causal, window)
-            read[causal, window] = places.clamp(min=0)
-            views[causal, window] = [(slice(None), mask)]
-        contexts = [cached.index_select(2, read[kind]) for cached, kind in zip(self.cache.entries, kinds, strict=True)]
-        return self.run_blocks(anchor, block, contexts, [views[kind] for kind in kinds], DECODING)[0]
-
-    # -----------------------------------------------------------------------------------------------------------------
-    # The checkpoint, in z-lab's layout
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_dir: str | Path,
-        target: Target,
-        config: DrafterConfig | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> "Drafter":
-        """Load from a folder or the hub, onto the target's device and by default in its dtype."""
-        config = config or read_config(name_or_dir)
-        with torch.device("meta"):  # the checkpoint replaces every weight, so none is initialised
-            drafter = cls(config, target)
-        if list(drafter.buffers()):  # but it need not hold a buffer
-            drafter = cls(config, target)
-        config.note_if_trained_for_another(target)
-        drafter.load_state_dict(read_weights(name_or_dir, like=drafter.state_dict()), assign=True)
-        return drafter.to(target.device, dtype or target.dtype).eval()
-
-    def save_pretrained(self, folder: str | Path, dtype: torch.dtype | None = None, overwrite: bool = False) -> None:
-        weights = self.state_dict()
-        if isinstance(self.candidate_selector, EmbeddingSelector):  # extension: UBTree
-            weights = self.candidate_selector.fold(weights)
-        write_drafter(folder, self.config.as_saved(), weights, self.target.config.model_type, dtype, overwrite)
-
-
-def load_models(
-    drafters: list[str],
-    name: str | None,
-    device: str = "auto",
-    dtype: str = "auto",
-    compile: bool = False,
-    graphs: bool = True,
-    kernel: bool = True,
-) -> tuple[Target, list[Drafter]]:
-    """The target, with a tokenizer, and the drafters in these folders."""
-    configs = {folder: read_config(folder) for folder in drafters}
-    info = target_of(drafters[0], name, configs[drafters[0]]) if drafters else read_info(str(name))
-    for config in configs.values():
-        config.check_fits(info)
-    target = Target.from_pretrained(info, device, dtype, compile, graphs, kernel)
-    if target.tokenizer is None:
-        raise Refusal(f"{target.name} has no tokenizer to read prompts with: add its files to that folder")
-    return target, [Drafter.from_pretrained(folder, target, configs[folder]) for folder in drafters]

@@ -4,11 +4,9 @@ import math
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from checkpoint.engines import FULL, SLIDING, served_top_k, translate
 from common.messages import Refusal, say
+from model import Config
 from target import Target
 from target.info import TargetInfo
 
@@ -18,34 +16,14 @@ DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selecto
 SCALE_KEYS = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 
 
-@dataclass
-class DrafterConfig:
-    """A new field needs a default that leaves older drafters as they are, and a setting of its name in train.py."""
+@dataclass(kw_only=True)
+class DrafterConfig(Config):
+    """model.py's, and the rest of what config.json says. A setting of train.py fills the field of its name.
 
-    # what must match the target
-    hidden_size: int
-    vocab_size: int
+    A new drafter leaves input_embedding_scale at 1, since SGLang ignores it, and so does vLLM for DFlash 1.
+    """
+
     num_target_layers: int
-    target_layer_ids: list[int]  # id i is the output of the target's layer i
-    mask_token_id: int
-    # the drafter's own
-    block_size: int  # the anchor and block_size - 1 slots
-    layer_types: list[str]
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    intermediate_size: int
-    attention_bias: bool = False
-    sliding_window: int | None = None
-    is_causal: bool | None = None  # inside a block; by default, sliding layers are and full layers are not
-    rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None  # as in transformers: YaRN, for one
-    rms_norm_eps: float = 1e-6
-    max_position_embeddings: int = 32768
-    # for Gemma-like targets
-    input_embedding_scale: float = 1.0  # left at 1 in a new drafter, since SGLang ignores it, and vLLM for DFlash 1
-    output_multiplier: float = 1.0
-    final_logit_softcapping: float | None = None
     # DFlash 2, which a selector_rank above 0 turns on
     selector_rank: int = 0
     selector_top_k: int = 16
@@ -100,7 +78,7 @@ class DrafterConfig:
             head_dim=head_dim,
             intermediate_size=getattr(text, "intermediate_size", None) or 3 * text.hidden_size,
             rope_theta=rope.get("rope_theta", 1e6),
-            final_logit_softcapping=target.softcap,
+            final_logit_softcapping=target.logit_bound,
         )
         config = cls(**derived | {key: value for key, value in choices.items() if value is not None})
         config.check_mask_token(target)
@@ -165,17 +143,6 @@ class DrafterConfig:
             other = "with other weights than it has now" if self.target == target.name else f"not for {target.name}"
             own = self.target or "another target"
             say(f"The drafter was trained for {own}, {other}: the text is exact, but tau may be lower")
-
-    def rope(self, device: torch.device) -> tuple[Tensor, float]:
-        """RoPE's frequencies, and the gain on its cosines and sines."""
-        with torch.device("cpu"):  # even while the weights are made on the meta device
-            if not self.rope_scaling:
-                exponents = torch.arange(0, self.head_dim, 2) / self.head_dim
-                return (1 / self.rope_theta**exponents).to(device), 1.0
-            from transformers.models.qwen3 import Qwen3Config, modeling_qwen3  # slow to import
-
-            rotary: Any = modeling_qwen3.Qwen3RotaryEmbedding(Qwen3Config(**self.to_json()))
-            return rotary.inv_freq.to(device), rotary.attention_scaling
 
     def describe(self, parameters: int) -> str:
         return (

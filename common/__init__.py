@@ -1,1 +1,1 @@
-"""What any other folder may use: errors and notices, devices, CUDA graphs, and safe writes."""
+"""What any other folder may use: errors and notices, devices, and safe writes."""

@@ -1,10 +1,14 @@
 """Which device and dtype to use, and what they can do."""
 
 import gc
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common.messages import Refusal, say
 
@@ -62,3 +66,14 @@ def free_memory(device: torch.device) -> int:
 def argmax(logits: Tensor) -> Tensor:
     """Over the last dimension. On a CPU this is several times as fast as torch's own."""
     return logits.max(-1).indices
+
+
+def without_cudnn(device: torch.device) -> AbstractContextManager:
+    """cuDNN's attention builds a plan for every new length, and our lengths change with every pass."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    with without_cudnn(query.device):
+        return F.scaled_dot_product_attention(query, key, value, mask, **options)

@@ -27,10 +27,12 @@ class NotFound(Refusal, FileNotFoundError):
     """A refusal of a missing file, which callers can also catch as Python's own error."""
 
 
-def say(text: str) -> None:
-    """A notice on stderr, from one rank only, that leaves progress bars whole."""
+def say(text: str, on_any_rank: bool = False) -> None:
+    """A notice on stderr that leaves progress bars whole. Unless it may differ between ranks, the leader gives it."""
     if LEADER:
         tqdm.write(text, sys.stderr)
+    elif on_any_rank:
+        tqdm.write(f"Rank {os.environ['RANK']}: {text}", sys.stderr)
 
 
 def escape_controls(text: str) -> str:

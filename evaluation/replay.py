@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ddtree import MAX_BUDGET, Tree, make_method, next_tree
+from ddtree import Tree, make_method, next_tree
 from model import Cache, Drafter, Recipe
 from target import Target
 from target.batch import Batch
@@ -38,15 +38,13 @@ class Recording:
     ) -> list[int]:
         """How many tokens each pass of `generate` would yield, given the temperature and seed of the answer."""
         proposer = make_method(drafter.target, drafter, method, tree_budget)
-        proposer.prepare()
         tapped = self._states(drafter, proposer.layer_ids)
         proposer.start(self.prompt + self.answer[:1], tapped[: len(self.prompt)], temperature, seed)
-        drafter.cache.owner = None  # this text is not the target's last, so decoding must not reuse its context
         rounds = [1]  # the prompt's pass gives the first token
         written = 1
         while written < len(self.answer):
             tree = next_tree(proposer, self.answer[written - 1], max_depth=self.limit - written - 1)
-            gained = len(_walk_along(tree, self.answer[written:-1]))  # the answer's last token ends any round
+            gained = 1 + _accepted(tree, self.answer[written:-1])  # the answer's last token ends any round
             anchor_place = len(self.prompt) + written - 1
             proposer.accept(self.answer[written : written + gained], tapped[anchor_place : anchor_place + gained])
             rounds.append(gained)
@@ -83,25 +81,24 @@ class Recording:
         return self.tapped[0].to(drafter.target.device)
 
 
-def _walk_along(tree: Tree, upcoming: list[int]) -> list[int]:
-    """The tree's path along the recorded text. At a node of depth d on that path, the target picked upcoming[d]."""
-    depths = [0, *tree.depths]
-    pick_at_depth = dict(enumerate(upcoming))
-    return tree.walk(lambda node: pick_at_depth.get(depths[node]))
+def _accepted(tree: Tree, upcoming: list[int]) -> int:
+    """How many of the recorded text's next tokens the tree has guessed."""
+    node = 0
+    for depth, token in enumerate(upcoming):
+        child = tree.child(node, token)
+        if child is None:
+            return depth
+        node = child
+    return len(upcoming)
 
 
-def takes_budget(target: Target, drafter: Drafter | None, method: str) -> bool:
-    """Whether a method keeps the budget that it is given. Plain decoding and the chain set their own."""
-    return make_method(target, drafter, method, MAX_BUDGET).budget == MAX_BUDGET
-
-
-def as_served(drafter: Drafter) -> Drafter:
+def as_served(drafter: Any) -> Drafter:
     """A copy that shares the weights, and drafts as vLLM and SGLang do: with no shortlist, and their selector's k."""
     served = copy(drafter)
     served._modules = dict(drafter._modules)  # so that replacing the selector leaves the original's in place
     served.cache = Cache()
     served.config = drafter.config.as_served()
-    if drafter.candidate_selector is not None:
+    if drafter.config.selector_rank:
         selector = copy(drafter.candidate_selector)
         selector.top_k = min(served.config.selector_top_k, selector.top_k)
         served.candidate_selector = selector

@@ -28,15 +28,14 @@ class AutoBudget(Method):
     """Wraps a method, and takes as many of its nodes as pay for their time."""
 
     def __init__(self, method: Method) -> None:
-        super().__init__(method.target, method.runner, "auto")
+        super().__init__(method.target, method.drafter, "auto")
         self.method = method
+        self.layer_ids = method.layer_ids
         self.sizer: TreeSizer | None = None
         self.drafted = False  # in this round
 
-    def prepare(self) -> int:
-        reusable = self.method.prepare()
-        self.layer_ids = self.method.layer_ids
-        return reusable
+    def reusable(self, prompt: list[int]) -> int:
+        return self.method.reusable(prompt)
 
     def start(self, text: list[int], tapped: Tensor, temperature: float = 0.0, seed: int = 0) -> None:
         self.method.start(text, tapped, temperature, seed)
@@ -52,7 +51,7 @@ class AutoBudget(Method):
         start = time.perf_counter()
         nodes = iter(self.method.propose(anchor, max_depth))
         first = list(islice(nodes, 1))  # the draft may wait until a node is asked for
-        self.drafted = self.method.needs_drafter
+        self.drafted = self.drafter is not None
         return self.sizer.take(chain(first, nodes), time.perf_counter() - start if self.drafted else None)
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
@@ -92,7 +91,7 @@ def pass_costs(target: Target, length: int) -> dict[int, float]:
         return time.perf_counter() - start
 
     measured = _measured.setdefault(target.decoder, {})
-    conditions = (capacity_for(length), target.graphs.on)
+    conditions = (capacity_for(length), target.has_fixed_shapes)
     if conditions not in measured:
         costs: dict[int, float] = {}
         for size in sorted({target.padded_size(size + 1) - 1 for size in SIZES}):

@@ -1,17 +1,19 @@
-"""DFlash 2's two parts. Both let a slot depend on the one before it, which a plain block cannot."""
+"""DFlash 2: convolutions along the block, and a selector. Both let a slot depend on the one before it."""
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.devices import send
-from extensions.shortlist import PartialHead
+from extensions.selector import Selector
+from extensions.shortlist import PartialHead, ShortlistDrafter
+from extensions.ubtree import EmbeddingSelector
+from model import Layer, Recipe, Slots, View
+from target import Target
 
 
 class BlockConv(nn.Module):
@@ -45,79 +47,48 @@ class BlockConv(nn.Module):
         return output
 
 
-class Selector(nn.Module):
-    """Among a slot's best tokens, b after a scores logit(b) + <predecessor[a] * W hidden, successor[b]>."""
+class ConvLayer(Layer):
+    def __init__(self, config: Any, layer_type: str) -> None:
+        super().__init__(config, layer_type)
+        self.attention_conv = BlockConv(config)
+        self.mlp_conv = BlockConv(config)
 
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        vocab_size = config.vocab_size
-        rank = config.selector_rank
-        self.top_k = min(config.selector_top_k, vocab_size)
-        self.predecessor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
-        self.successor_codebook = nn.Parameter(0.1 * torch.randn(vocab_size, rank))
-        self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False)
-
-    def predecessors(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.predecessor_codebook)
-
-    def successors(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.successor_codebook)
-
-    def successors_by_column(self, head: Callable) -> Callable[[Tensor], Tensor]:
-        """`successors`, for columns of this head's logits. A shortlist's are made once, for all slices of a row."""
-        if isinstance(head, PartialHead):
-            return partial(F.embedding, weight=self.successors(head.tokens))
-        return self.successors
-
-    def loss(
-        self,
-        successors_of: Callable[[Tensor], Tensor],  # of columns of log_q
-        hidden: Tensor,
-        log_q: Tensor,
-        previous: Tensor,
-        labels: Tensor,
-        teacher: Tensor | None,
-    ) -> Tensor:
-        """Each slot's cross-entropy among its candidates, given the true previous token."""
-        columns, wanted = self.candidates(log_q.detach(), labels, teacher)
-        query = self.predecessors(send(previous, hidden.device)) * self.hidden_projection(hidden)
-        scores = log_q.gather(-1, columns).float() + (successors_of(columns) @ query[..., None])[..., 0]
-        return -(scores.log_softmax(-1) * wanted).sum(-1)
-
-    def candidates(self, log_q: Tensor, labels: Tensor, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each slot's best columns, and how far each is wanted: the label alone, or by the teacher's logits."""
-        columns = log_q.topk(self.top_k).indices
-        found = (columns == labels[..., None]).any(-1)
-        columns[..., -1] = torch.where(found, columns[..., -1], labels)  # a missing label replaces the worst
-        if teacher is None:
-            return columns, columns == labels[..., None]
-        return columns, teacher.gather(-1, columns).float().softmax(-1)
-
-    def tables(self) -> tuple[Tensor, Tensor]:
-        """The predecessors and the successors of the whole vocabulary."""
-        return self.predecessor_codebook, self.successor_codebook
-
-    def codebooks(self) -> list[np.ndarray]:
-        """The tables on the host, where the tree is grown."""
-        return [table.float().numpy(force=True) for table in self.tables()]
+    def forward(self, x: Tensor, rope: Tensor, views: list[View]) -> Tensor:
+        attend = partial(self.self_attn, rope=rope, views=views)
+        x = x + self.attention_conv(attend, self.input_layernorm(x))
+        return x + self.mlp_conv(self.mlp, self.post_attention_layernorm(x))
 
 
-class SlotRanker:
-    """Ranks one slot's candidates again for each parent, on the host. What no parent changes is worked out once."""
+@dataclass
+class HeadWithSuccessors(PartialHead):
+    successors: Tensor  # the selector's rows for its tokens, made once for all the slices of a row
 
-    def __init__(self, tokens: np.ndarray, log_q: np.ndarray, gate: np.ndarray, successors: np.ndarray) -> None:
-        self.tokens = tokens
-        self.log_q = log_q
-        self.gated_successors = successors.take(tokens, axis=0) * gate
-        self.mass = np.exp(log_q).sum()
 
-    def best(self, predecessor: np.ndarray, count: int) -> dict[int, float]:
-        """The `count` best candidates after a parent, given its row of the codebook, with their log probabilities.
+class DFlash2Drafter(ShortlistDrafter):
+    """It may have a shortlist too."""
 
-        They share out the probability that they had together, so what the drafter gave to other tokens stays unspent.
-        """
-        scores = self.log_q + self.gated_successors.dot(predecessor)
-        order = scores.argsort()[::-1][:count]
-        scores -= scores[order[0]]
-        shift = math.log(self.mass / np.exp(scores).sum())
-        return dict(zip(self.tokens[order].tolist(), (scores[order] + shift).tolist(), strict=True))
+    layer_class = ConvLayer
+    soft_selector = False  # whether the selector learns the teacher's probabilities, and not its best token alone
+
+    def __init__(self, config: Any, target: Target) -> None:
+        super().__init__(config, target)
+        self.candidate_selector = EmbeddingSelector(config, target) if config.codebook_mlp else Selector(config)
+
+    def training_head(self, tokens: Tensor, generator: torch.Generator | None) -> Any:
+        head = super().training_head(tokens, generator)
+        if not self.has_shortlist:
+            return head
+        return HeadWithSuccessors(head.tokens, head.weight, self.candidate_selector.successors(head.tokens))
+
+    def slot_losses(self, slots: Slots, recipe: Recipe) -> dict[str, Tensor]:
+        parts = super().slot_losses(slots, recipe)
+        selector = self.candidate_selector
+        successors_of: Callable = selector.successors
+        if self.has_shortlist:
+            successors_of = partial(F.embedding, weight=slots.head.successors)
+        teacher = slots.teacher[slots.teacher_rows] if self.soft_selector else None
+        parts["selector"] = selector.loss(
+            successors_of, slots.hidden, slots.log_q, slots.previous, slots.labels, teacher
+        )
+        parts["loss"] = parts["loss"] + parts["selector"]
+        return parts

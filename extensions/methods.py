@@ -1,60 +1,27 @@
 """The other methods of ddtree.py's table. They differ from the published one in their answer to children(path)."""
 
 from collections.abc import Iterable
-from functools import cache
 from itertools import islice
-from typing import Any
 
 from torch import Tensor
 
-from ddtree import Children, DDTree, Method, Node, best_first
-from extensions.dflash2 import SlotRanker
+from ddtree import Chain, Children, DDTree, Method, Node, best_first
+from extensions.children import drafted_children
 from extensions.lookup import WIDTH, Lookup
 from extensions.noise import GumbelNoise
-from extensions.runner import DraftRunner
-from target import Target
 
 
 def no_children(path: tuple[int, ...]) -> list[tuple[int, float]]:
     return []
 
 
-def drafted_children(runner: DraftRunner, anchor: int, width: int, noise: GumbelNoise | None = None) -> Children:
-    """Draft a block. A node's children are the next slot's `width` best tokens, given the node's own token.
-
-    Only a DFlash 2 drafter has a selector to score that with. Any other offers the same tokens to every node.
-    """
-    selector = runner.drafter.candidate_selector
-    codebooks: Any = runner.speedups.codebooks
-    tokens, log_q, gates = runner.candidates(anchor, selector.top_k if selector else width, noise)
-
-    @cache  # a tree may never reach the later slots
-    def ranker(slot: int) -> SlotRanker:
-        return SlotRanker(tokens[slot], log_q[slot], gates[slot], successors=codebooks[1])
-
-    @cache  # many nodes share their depth and their token
-    def after(slot: int, parent: int | None) -> dict[int, float]:
-        if parent is None:
-            return dict(zip(tokens[slot].tolist(), log_q[slot].tolist(), strict=True))
-        return ranker(slot).best(predecessor=codebooks[0][parent], count=width)
-
-    def children(path: tuple[int, ...]) -> Iterable[tuple[int, float]]:
-        if len(path) >= len(tokens):
-            return []
-        parent = path[-1] if path else anchor
-        return after(len(path), parent if selector else None).items()
-
-    return children
-
-
-class Chain(DDTree):
-    """DFlash: one child for each node, to the end of the block."""
-
-    def __init__(self, target: Target, runner: DraftRunner, budget: Any) -> None:
-        super().__init__(target, runner, budget=runner.block_size - 1)
+class SelectedChain(Chain):
+    """DFlash 2's own: each token is the selector's best after the one before."""
 
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
-        return best_first(drafted_children(self.runner, anchor, width=1), max_depth)
+        hidden = self.drafter.draft(anchor)
+        logits = self.drafter.logits(hidden)
+        return best_first(drafted_children(self.drafter, anchor, hidden, logits, width=1), max_depth)
 
 
 class Conditioned(DDTree):
@@ -65,8 +32,18 @@ class Conditioned(DDTree):
         self.noise = GumbelNoise(self.target, temperature, seed)
 
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
-        self.drafted = drafted_children(self.runner, anchor, self.budget, self.noise)
-        return islice(best_first(self.drafted, max_depth), self.budget)
+        hidden = self.drafter.draft(anchor)
+        logits = self.drafter.logits(hidden)
+        return islice(best_first(self.children(anchor, hidden, logits), max_depth), self.budget)
+
+    def children(self, anchor: int, hidden: Tensor, logits: Tensor) -> Children:
+        """From the slots' hidden states [slots, H] and logits [slots, V]. To extend the default, override this."""
+        self.drafted = drafted_children(self.drafter, anchor, hidden, self.noise.perturb(logits), self.width())
+        return self.drafted
+
+    def width(self) -> int:
+        """The most children that the drafter offers a node."""
+        return self.budget
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
         super().accept(tokens, tapped)
@@ -95,9 +72,11 @@ class ConditionedWithLookup(Conditioned):
         super().start(text, tapped, temperature, seed)
         self.lookup = Lookup(text, self.noise.log_odds if temperature else None)
 
-    def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
-        self.drafted = drafted_children(self.runner, anchor, min(self.budget, WIDTH), self.noise)
-        return islice(best_first(self.lookup.blend(self.drafted), max_depth), self.budget)
+    def children(self, anchor: int, hidden: Tensor, logits: Tensor) -> Children:
+        return self.lookup.blend(super().children(anchor, hidden, logits))
+
+    def width(self) -> int:
+        return min(self.budget, WIDTH)
 
     def propose_without_drafter(self, max_depth: int) -> Iterable[Node]:
         """For the rounds in which the automatic budget rests the drafter."""

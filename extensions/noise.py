@@ -27,20 +27,12 @@ class GumbelNoise:
         """What the target will add to its logits [V] for the token that lies this far past the next."""
         return gumbel(self.seed, self.written + depth, self.target.head.weight.shape[0], self.target.device)
 
-    def for_block(self, slots: int) -> tuple[Tensor, ...]:
-        """The last two arguments of `perturb`, or nothing for a greedy text."""
+    def perturb(self, logits: Tensor) -> Tensor:
+        """A block's logits [slots, V], with the noise that the target will add at each slot."""
         if not self.temperature:
-            return ()
-        noise = torch.stack([self.at(slot) for slot in range(slots)])
-        return noise, torch.tensor([WEIGHT * self.temperature, self.divisor])
-
-    @staticmethod
-    def perturb(logits: Tensor, tokens: Tensor | None, noise: Tensor, factors: Tensor) -> Tensor:
-        """Add the target's sampling noise [slots, V] to the draft logits. `tokens` names their columns, if not all."""
-        weight, divisor = factors
-        if tokens is not None:
-            noise = noise[:, tokens]
-        return (logits + weight * noise) / divisor
+            return logits
+        noise = torch.stack([self.at(slot) for slot in range(len(logits))])
+        return torch.add(logits, noise, alpha=WEIGHT * self.temperature).div_(self.divisor)
 
     def log_odds(self, depth: int, token: int) -> float:
         """What the noise adds to a token's log odds. On a GPU this is 0, since reading the noise would be a wait."""

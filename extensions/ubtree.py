@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from extensions.dflash2 import Selector
+from extensions.selector import Selector
 from target import Target
 
 

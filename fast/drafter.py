@@ -1,107 +1,118 @@
-"""A draft on kernel.c: three calls in place of model.py's two hundred, which take longer than their arithmetic.
+"""A stand-in for a drafter, whose two hundred small calls to PyTorch take longer than their arithmetic.
 
-model.py stays in charge. It makes the first draft as well, and another whenever a text is twice as long as any before.
-If the two ever differ, it makes all the rest. So an edit to it is what runs, and kernel.c need not follow.
+It has the drafter's methods, and runs `encode_context` and `draft` in kernel.c or as CUDA graphs. model.py stays in
+charge: it runs as well the first time, and again whenever a text is twice as long as any before. If the two ever
+differ, it runs alone from then on. So an edit to model.py is what runs, and nothing here need follow it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from common.graphs import python_effects
 from common.messages import say
-from extensions.dflash2 import BlockConv, Selector
-from extensions.ubtree import EmbeddingSelector
-from fast.kernel import Transformer, product
-from model import MLP, Attention, Drafter, Layer, RMSNorm
-from target.check import close
-from target.inspection import is_plain
+from fast.graphs import python_effects
+from model import Cache, Drafter
+from target.check import close, rounding_tolerance
 
-KNOWN_PARTS = (Drafter, Layer, Attention, MLP, RMSNorm, BlockConv, Selector, EmbeddingSelector)
+_paths: WeakKeyDictionary[Cache, "FastPath"] = WeakKeyDictionary()  # an edited drafter gets a new cache
 
 
-class KernelDraft:
-    """Made from a drafter's weights as they are now."""
+class FastPath:
+    """What is made from a drafter's weights, and lasts from text to text. It must not keep the drafter alive."""
 
-    def __init__(self, drafter: Drafter) -> None:
-        self.transformer: Transformer | None = None
-        self.checked_length = 0  # of the longest context on which model.py has agreed
-        self.first_row = torch.zeros(1, dtype=torch.long)
-        if not is_plain(drafter, KNOWN_PARTS):
-            self._give_way("the drafter has a hook, or a layer of another kind")
-            return
-        try:
-            self.transformer = _describe(drafter)
-        except (ValueError, AttributeError):
-            self._give_way("the drafter's layers have other parts or shapes than the kernel's")
+    def __init__(self) -> None:
+        self.is_on = True
+        self.agreed: dict[str, int] = {}  # by method: the longest text on which model.py has agreed with it
 
-    def draft(
-        self, drafter: Drafter, tapped: Tensor, anchor: int, block_size: int, plain: Callable[[], Tensor]
-    ) -> Tensor:
-        """Cache the states [n, K*H] that end the context, and return the slots' hidden states. So does `plain`."""
-        if not self.transformer:
-            return plain()
-        hidden = self._run(self.transformer, drafter, tapped, anchor, block_size)
-        if drafter.cache.length < 2 * self.checked_length:
-            return hidden
+    def give_way(self, reason: str) -> None:
+        say(f"Drafting with PyTorch, which is slower: {reason}")
+        self.is_on = False
 
-        with python_effects(list(drafter.modules())) as effects:
-            expected = plain()  # which writes its own context over the kernel's
+    def encode_context(self, drafter: Any, tapped: Tensor, positions: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def draft(self, drafter: Any, anchor: int) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, drafter: Any, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def candidates(self, drafter: Any, plain: Callable, count: int, hidden: Tensor, logits: Tensor) -> np.ndarray:
+        """`plain(hidden, logits)` on the host, where `plain` is extensions/children.py's function of this name."""
+        raise NotImplementedError
+
+
+def stand_in_for(drafter: Drafter) -> Any:
+    if drafter.cache not in _paths:
+        if drafter.target.kernel:
+            from fast.kernel_draft import KernelPath
+
+            _paths[drafter.cache] = KernelPath(drafter)
+        else:
+            from fast.graph_draft import GraphPath
+
+            _paths[drafter.cache] = GraphPath(drafter)
+    return StandIn(drafter, _paths[drafter.cache])
+
+
+class StandIn:
+    def __init__(self, drafter: Drafter, path: FastPath) -> None:
+        self.drafter = drafter
+        self.path = path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.drafter, name)
+
+    def follow(self, text: list[int], tapped: Tensor) -> None:
+        encode = partial(self._checked, self.path.encode_context, self.drafter.encode_context, len(text))
+        with replaced(self.drafter, encode_context=encode):
+            self.drafter.follow(text, tapped)
+
+    @torch.inference_mode()
+    def draft(self, anchor: int) -> Tensor:
+        return self._checked(self.path.draft, self.drafter.draft, len(self.drafter.cache), anchor)
+
+    def logits(self, hidden: Tensor, head: Callable | None = None) -> Tensor:
+        if head or hidden.ndim != 2:
+            return self.drafter.logits(hidden, head)
+        return self.path.logits(self.drafter, hidden)
+
+    def candidates(self, plain: Callable, count: int, hidden: Tensor, logits: Tensor) -> np.ndarray:
+        return self.path.candidates(self.drafter, plain, count, hidden, logits)
+
+    def _checked(self, fast: Callable, plain: Callable, length: int, *inputs: Any) -> Tensor:
+        path = self.path
+        if not path.is_on:
+            return plain(*inputs)
+        result = fast(self.drafter, *inputs)
+        if length < 2 * path.agreed.get(fast.__name__, 0):
+            return result
+
+        with python_effects(list(self.drafter.modules())) as effects:
+            expected = plain(*inputs)
         if effects:
-            self._give_way(effects[0])
-        elif not close(hidden, expected, tolerance=1e-4):
-            self._give_way("model.py's draft differs from the kernel's")
-        self.checked_length = drafter.cache.length
+            path.give_way(effects[0])
+        elif not close(result, expected, rounding_tolerance(expected)):
+            path.give_way(f"the drafter's own {fast.__name__} differs from fast/'s")
+        path.agreed[fast.__name__] = length
         return expected
 
-    def _run(self, transformer: Transformer, drafter: Drafter, tapped: Tensor, anchor: int, size: int) -> Tensor:
-        """The block is a tree in which each node may see all the others. Its keys and values land past the context."""
-        config = drafter.config
-        length = drafter.cache.length
-        cache = drafter.reserve(length + size).flatten(0, 2)[None]
-        positions = torch.arange(length - len(tapped), length + size)[None]
-        transformer.write_context(tapped.float().contiguous()[None], positions[:, :-size], cache, self.first_row)
 
-        tokens = torch.tensor([anchor] + [config.mask_token_id] * (size - 1))
-        x = drafter.target.embedding.weight.index_select(0, tokens).float()
-        if config.input_embedding_scale != 1:
-            x *= config.input_embedding_scale
-        sees_all = torch.ones(size, size, dtype=torch.bool)
-        transformer.tree_pass(x[None], positions[:, -size:], sees_all, cache, self.first_row)
-        return x[1:]
-
-    def _give_way(self, reason: str) -> None:
-        say(f"Drafting with PyTorch, which is slower: {reason}")
-        self.transformer = None
-
-
-def _describe(drafter: Drafter) -> Transformer:
-    size = drafter.config.head_dim
-    frequencies = drafter.frequencies[size // 2 :]
-    transformer = Transformer(drafter.config, size, frequencies, drafter.rope_gain, drafter.norm)
-    transformer.add_context(drafter.fc, drafter.hidden_norm)
-    for layer in drafter.layers:
-        transformer.add_layer(layer, size**-0.5, layer.window, layer.causal)
-    return transformer
-
-
-class KernelShortlist:
-    """The head's rows for the first `size` ids, followed by those of a text's rare tokens, so that one product does."""
-
-    def __init__(self, head: Tensor, size: int) -> None:
-        self.head = head
-        self.size = size
-        self.rows = torch.empty_like(head)  # takes memory only as far as it is filled
-        self.rows[:size] = head[:size]
-        self.tokens = torch.arange(len(head))  # of each row
-        self.count = size  # of the rows in use
-
-    def add(self, rare: Iterable[int]) -> None:
-        for token in rare:
-            self.rows[self.count] = self.head[token]
-            self.tokens[self.count] = token
-            self.count += 1
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return product(hidden.float().contiguous(), self.rows[: self.count]).to(hidden.dtype)
+@contextmanager
+def replaced(module: Any, **methods: Callable) -> Iterator[None]:
+    """Give one module other methods, for the length of a block."""
+    attributes = vars(module)
+    before = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del attributes[name]
+        attributes.update(before)

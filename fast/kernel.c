@@ -92,6 +92,9 @@ INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
 
 INLINE float sum(Vector v) { return sum_each(v, v, v, v)[0]; }
 
+// 1 in the lanes that are above the bound, and 0 in the others.
+INLINE Vector above(Vector v, float bound) { return (Vector)((Bits)(v > bound) & (Bits)repeated(1)); }
+
 // e^x for x up to 80, to the last bit or two. It is 2^n e^r, with n whole and r small enough for Taylor's series.
 INLINE Vector exponential(Vector x) {
     const float ROUNDER = 0x1.8p23f;  // a sum this large has no fraction, and n lands in its lowest bits
@@ -459,13 +462,12 @@ static void norm_and_rotate(const Pass *pass, long token, Norm norm, float *head
     }
 }
 
-// The nodes are cached in their order, after the text so far.
-static void cache_keys_and_values(const Pass *pass, long layer, long token) {
+// A text's nodes are cached in their order, from its entry `first` on.
+static void cache_keys_and_values(const Pass *pass, long layer, long token, long first) {
     const Model *model = pass->model;
     long size = model->head_size;
     long text = token / pass->trees->nodes;
-    long node = token % pass->trees->nodes;
-    long entry = pass->trees->positions[token - node] + node;
+    long entry = first + token % pass->trees->nodes;
     for (long head = 0; head < model->kv_heads; head++) {
         long at = (token * model->kv_heads + head) * size;
         float *key = cache_of(pass, text, layer, false, head) + entry * size;
@@ -660,7 +662,8 @@ static void attention(Worker *me, const Pass *pass, long layer_id, const float *
     }
     FOR_EACH_TOKEN(me, pass, {
         rotate_queries(pass, layer, token);
-        cache_keys_and_values(pass, layer_id, token);
+        long root = token - token % pass->trees->nodes;
+        cache_keys_and_values(pass, layer_id, token, pass->trees->positions[root]);
     })
 
     long group = model->heads / model->kv_heads;
@@ -770,7 +773,7 @@ static void run_layers(Worker *me, const void *job) {
     FOR_EACH_TOKEN(me, pass, rms_norm(model->norm, trees->x + token * width, trees->x + token * width, width))
 }
 
-// Here `x` is the target's tapped states, which are cached as each layer's keys and values.
+// A drafter's context. Here `x` is the target's tapped states, and `cache` gets their keys and values alone.
 static void run_context(Worker *me, const void *job) {
     const Pass *pass = job;
     const Model *model = pass->model;
@@ -784,14 +787,14 @@ static void run_context(Worker *me, const void *job) {
     for (long id = 0; id < model->depth; id++) {
         project(me, &model->layers[id].k, pass->normed, pass->tokens, pass->k);
         project(me, &model->layers[id].v, pass->normed, pass->tokens, pass->v);
-        FOR_EACH_TOKEN(me, pass, cache_keys_and_values(pass, id, token))
+        FOR_EACH_TOKEN(me, pass, cache_keys_and_values(pass, id, token, 0))
     }
 }
 
 // Gives a pass its buffers, and runs it. Returns false if there is no memory for them.
 static bool run_pass(void (*work)(Worker *, const void *), const Model *model, const Trees *trees, long threads) {
     Pass pass = {.model = model, .trees = trees, .tokens = trees->batch * trees->nodes, .parts = 1};
-    if (trees->nodes * model->heads / model->kv_heads <= QUERIES) {
+    if (work == run_layers && trees->nodes * model->heads / model->kv_heads <= QUERIES) {
         for (long text = 0; text < trees->batch; text++) {
             pass.parts = max(pass.parts, divide_up(trees->positions[text * trees->nodes] + trees->nodes, PART));
         }
@@ -829,13 +832,64 @@ static bool run_pass(void (*work)(Worker *, const void *), const Model *model, c
 }
 
 // ---------------------------------------------------------------------------------------------------------------------
+// A draft's candidates: the best columns of a row of logits. With a shortlist, most of the row is -inf.
+
+typedef struct {
+    float logit;
+    int64_t column;
+} Candidate;
+
+// Move the candidate at `at` down a heap whose root is its worst, to where it belongs.
+static void sift_down(Candidate *heap, long size, long at) {
+    Candidate moving = heap[at];
+    for (long child = 2 * at + 1; child < size; child = 2 * at + 1) {
+        if (child + 1 < size && heap[child + 1].logit < heap[child].logit) child++;
+        if (heap[child].logit >= moving.logit) break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    heap[at] = moving;
+}
+
+// The `count` best, best first.
+static void find_best(const float *logits, long width, long count, Candidate *best) {
+    for (long column = 0; column < count; column++) best[column] = (Candidate){logits[column], column};
+    for (long at = count / 2; at >= 0; at--) sift_down(best, count, at);
+
+    for (long first = count; first < width; first += LANES) {
+        if (first + LANES <= width && sum(above(load(logits + first), best[0].logit)) == 0) continue;
+        for (long column = first; column < min(first + LANES, width); column++) {
+            if (logits[column] <= best[0].logit) continue;
+            best[0] = (Candidate){logits[column], column};
+            sift_down(best, count, 0);
+        }
+    }
+
+    for (long last = count - 1; last > 0; last--) {
+        Candidate worst = best[0];
+        best[0] = best[last];
+        best[last] = worst;
+        sift_down(best, last, 0);
+    }
+}
+
+static float log_sum_exp(const float *logits, long width, float top) {
+    Vector totals = {0};
+    long column = 0;
+    for (; column + LANES <= width; column += LANES) totals += exponential(load(logits + column) - top);
+    float total = sum(totals);
+    for (; column < width; column++) total += expf(logits[column] - top);
+    return top + logf(total);
+}
+
+// ---------------------------------------------------------------------------------------------------------------------
 // What Python calls
 
 bool tree_pass(const Model *model, const Trees *trees, long threads) {
     return run_pass(run_layers, model, trees, threads);
 }
 
-bool write_context(const Model *model, const Trees *trees, long threads) {
+bool encode_context(const Model *model, const Trees *trees, long threads) {
     return run_pass(run_context, model, trees, threads);
 }
 
@@ -853,4 +907,35 @@ static void run_product(Worker *me, const void *job) {
 
 void product(const Linear *linear, const float *x, long tokens, float *y, long threads) {
     run_together(run_product, &(Product){linear, x, tokens, y}, threads);
+}
+
+typedef struct {
+    const float *logits;
+    long rows, width, count;
+    Candidate *best;
+    int64_t *columns;
+    float *log_q;
+} Ranking;
+
+static void run_ranking(Worker *me, const void *job) {
+    const Ranking *ranking = job;
+    long count = ranking->count;
+    for (long row; next_task(me, ranking->rows, &row);) {
+        const float *logits = ranking->logits + row * ranking->width;
+        Candidate *best = ranking->best + row * count;
+        find_best(logits, ranking->width, count, best);
+        float log_total = log_sum_exp(logits, ranking->width, best[0].logit);
+        for (long i = 0; i < count; i++) {
+            ranking->columns[row * count + i] = best[i].column;
+            ranking->log_q[row * count + i] = best[i].logit - log_total;
+        }
+    }
+}
+
+bool best_columns(const float *logits, long rows, long width, long count, int64_t *columns, float *log_q, long threads) {
+    Candidate *best = malloc(rows * count * sizeof *best);
+    if (!best) return false;
+    run_together(run_ranking, &(Ranking){logits, rows, width, count, best, columns, log_q}, threads);
+    free(best);
+    return true;
 }

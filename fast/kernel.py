@@ -6,6 +6,7 @@ from ctypes import POINTER, Structure, c_bool, c_float, c_long, c_void_p
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch import Tensor
 from fast.build import NoKernel, build
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # of a weight
+FIRST_ROW = ctypes.c_int64(0)
+MAX_HEAD_SIZE = 512  # attention keeps a few heads on the stack
 
 # ---------------------------------------------------------------------------------------------------------------------
 # The structs of kernel.c, which explains their fields
@@ -72,7 +75,9 @@ def library() -> ctypes.CDLL:
     """Built, loaded, and with its product compared with PyTorch's. Raises NoKernel if any of that fails."""
     kernel = build()
     kernel.product.argtypes = [POINTER(Linear), c_void_p, c_long, c_void_p, c_long]
-    for function in (kernel.tree_pass, kernel.write_context):
+    kernel.best_columns.argtypes = [c_void_p, c_long, c_long, c_long, c_void_p, c_void_p, c_long]
+    kernel.best_columns.restype = c_bool
+    for function in (kernel.tree_pass, kernel.encode_context):
         function.argtypes = [POINTER(Model), POINTER(Trees), c_long]
         function.restype = c_bool
 
@@ -100,6 +105,20 @@ def _product(kernel: ctypes.CDLL, x: Tensor, weight: Tensor, bias: Tensor | None
     x_address = _address(x, torch.float32, *x.shape[:-1], inputs)
     kernel.product(linear, x_address, x.numel() // inputs, y.data_ptr(), torch.get_num_threads())
     return y
+
+
+def best_columns(logits: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `logits.log_softmax(-1).topk(count)` on [rows, V], with the columns first."""
+    rows, width = logits.shape
+    if not (rows and 0 < count <= width):
+        raise ValueError(f"cannot take {count} of {width} columns")
+    columns = np.empty((rows, count), np.int64)
+    log_q = np.empty((rows, count), np.float32)
+    address = _address(logits, torch.float32, rows, width)
+    threads = torch.get_num_threads()
+    if not library().best_columns(address, rows, width, count, columns.ctypes.data, log_q.ctypes.data, threads):
+        raise MemoryError
+    return columns, log_q
 
 
 def _linear(weight: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> Linear:
@@ -137,8 +156,8 @@ class Transformer:
             rope_gain=rope_gain,
             norm=self._norm(norm, config.hidden_size),
         )
-        if head_size % 2 or self.model.heads % self.model.kv_heads:
-            raise ValueError("the kernel needs heads of an even size, in groups of one size")
+        if head_size % 2 or head_size > MAX_HEAD_SIZE or self.model.heads % self.model.kv_heads:
+            raise ValueError(f"the kernel needs heads of an even size up to {MAX_HEAD_SIZE}, in groups of one size")
 
     def add_layer(self, layer: Any, scale: float, window: int | None, causal: bool = True) -> None:
         model = self.model
@@ -176,7 +195,7 @@ class Transformer:
         self, x: Tensor, positions: Tensor, ancestors: Tensor, cache: Tensor, rows: Tensor, taps: Sequence[int] = ()
     ) -> Tensor:
         """Turn embeddings x [B, N, H] into the last hidden states, in place. Returns the tapped ones [B, N, K*H]."""
-        trees = self._trees(x, self.model.width, positions, cache, rows)
+        trees = self._trees(x, positions, cache, rows)
         if not all(0 <= layer < self.model.depth for layer in taps):
             raise ValueError(f"cannot tap layers {list(taps)} of a model that has {self.model.depth}")
         tap_layers = (c_long * len(taps))(*taps)
@@ -188,16 +207,28 @@ class Transformer:
         self._run(library().tree_pass, trees)
         return tapped
 
-    def write_context(self, tapped: Tensor, positions: Tensor, cache: Tensor, rows: Tensor) -> None:
-        """Cache the target's states [B, N, K*H] as a drafter's keys and values."""
-        self._run(library().write_context, self._trees(tapped, self.model.fc.inputs, positions, cache, rows))
+    def encode_context(self, tapped: Tensor, positions: Tensor) -> Tensor:
+        """As `Drafter.encode_context`."""
+        model = self.model
+        keys_values = tapped.new_empty(model.depth, 2, model.kv_heads, len(tapped), model.head_size)
+        trees = Trees(
+            x=_address(tapped, torch.float32, len(tapped), model.fc.inputs),
+            positions=_address(positions, torch.int64, len(tapped)),
+            rows=ctypes.addressof(FIRST_ROW),
+            cache=keys_values.data_ptr(),
+            batch=1,
+            nodes=len(tapped),
+            capacity=len(tapped),
+        )
+        self._run(library().encode_context, trees)
+        return keys_values
 
-    def _trees(self, x: Tensor, width: int, positions: Tensor, cache: Tensor, rows: Tensor) -> Trees:
+    def _trees(self, x: Tensor, positions: Tensor, cache: Tensor, rows: Tensor) -> Trees:
         model = self.model
         batch, nodes = positions.shape
         capacity = cache.shape[2]
         trees = Trees(
-            x=_address(x, torch.float32, batch, nodes, width),
+            x=_address(x, torch.float32, batch, nodes, model.width),
             positions=_address(positions, torch.int64, batch, nodes),
             rows=_address(rows, torch.int64, batch),
             cache=_address(
@@ -207,14 +238,14 @@ class Transformer:
             nodes=nodes,
             capacity=capacity,
         )
-        if 0 in (model.depth, batch, nodes, width):
-            raise ValueError("the kernel was given nothing to run")
         for row, row_positions in zip(rows.tolist(), positions.tolist(), strict=True):
             if not (0 <= row < len(cache) and min(row_positions) >= 0 and row_positions[0] + nodes <= capacity):
                 raise ValueError(f"{nodes} nodes at {row_positions[0]} in row {row} lie outside the KV cache")
         return trees
 
     def _run(self, function: Any, trees: Trees) -> None:
+        if 0 in (self.model.depth, trees.batch, trees.nodes):
+            raise ValueError("the kernel was given nothing to run")
         if not function(self.model, trees, torch.get_num_threads()):
             raise MemoryError
 

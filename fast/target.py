@@ -16,6 +16,7 @@ from fast.weights import FAMILIES, KernelLinear, has_native_products
 from target.attention import KVCache, Rows, TreePass
 from target.check import Reference, tree_pass_agrees
 from target.decoder import Decoder
+from target.history import History
 from target.inspection import is_plain
 
 DIFFERS = "the kernel's pass differs from this target's own. kernel=False skips the attempt"
@@ -35,7 +36,7 @@ class KernelTarget:
         config = model.body.config
         is_llama = config.model_type in FAMILIES and config.hidden_act == "silu"
         try:
-            if is_llama and is_plain(model.body, [KernelLinear]) and not has_matrix_unit:
+            if is_llama and is_plain(model.body, also=KernelLinear) and not has_matrix_unit:
                 self.transformer = _describe(model.body, plain)
             agrees = tree_pass_agrees(self.decoder(), model)
         except Refusal:
@@ -49,8 +50,7 @@ class KernelTarget:
         head = self._stand_in(self.model.head)
         if self.transformer:
             return KernelDecoder(self.model.body, head, self.transformer, rows)
-        decoder = Decoder(self.model, rows)
-        decoder.head = head
+        decoder = Decoder(self.model.body, head, rows)
         self._swap_linears(decoder.body)
         return decoder
 
@@ -60,8 +60,8 @@ class KernelTarget:
         decoder = self._document_decoder
         decoder.layer_ids = layer_ids
         decoder.reserve(len(tokens))
-        chunks = [torch.cat([decoder.tree.tapped[0], hidden], dim=-1) for hidden in decoder.prefill(tokens)]
-        return torch.cat(chunks)
+        chunks = History(decoder).prefill(tokens.tolist())
+        return torch.cat([torch.cat([decoder.tree.tapped[0], hidden], dim=-1) for hidden in chunks])
 
     @cached_property
     def _document_decoder(self) -> Decoder:

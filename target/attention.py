@@ -1,26 +1,15 @@
 """Attention over a tree: each node sees the past and its own ancestors, in a preallocated KV cache."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from common.devices import sdpa
+
 Rows = slice | Tensor  # of the caches, which have a row for each sequence
-
-
-def without_cudnn(device: torch.device) -> AbstractContextManager:
-    """cuDNN's attention builds a plan for every new length, and our lengths change with every pass."""
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
-
-
-def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
-    with without_cudnn(query.device):
-        return F.scaled_dot_product_attention(query, key, value, mask, **options)
 
 
 class TreePass:

@@ -1,6 +1,5 @@
 """Plain decoding of many prompts at once, for writing data. A finished row makes room for the next prompt."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +7,11 @@ import torch
 from torch import Tensor
 
 from common.devices import send
-from common.graphs import pad_rows
 from target.decoder import shared_length
 from target.deltanet import Backlog
 from target.sampling import Sampler, pick_together
 from target.target import Target
 
-SPAN_STEP = 256  # a graph reads the caches to a multiple of this length
 WORTH_SHARING = 16  # tokens; a prompt that shares this many with a waiting one lets that one go first
 
 
@@ -98,7 +95,7 @@ class Batch:
         self.finished = {}
         for row, (text, token) in enumerate(zip(texts, tokens, strict=True)):
             text.cached += 1
-            text.sampler.add(token)
+            text.sampler.answer.append(token)
             if not text.sampler.room:
                 self.finished[row] = self.rows.pop(row)
                 if self.kept and text.keep:
@@ -138,31 +135,24 @@ class Batch:
             text.cached += len(chunk)
 
     def _run_step(self, texts: list[Text]) -> Tensor:
-        """The logits [rows, V] after each text's last token. A graph runs the idle rows too."""
+        """The logits [rows, V] after each text's last token."""
         inputs = torch.tensor([[(text.sampler.answer or text.sampler.prompt)[-1], text.cached] for text in texts])
         span = max(text.cached for text in texts) + 1
-        if self.graphs.fixed_shapes:
-            inputs = pad_rows(inputs, self.size)
-            span = min(math.ceil(span / SPAN_STEP) * SPAN_STEP, self.decoder.capacity)
+        if self.graphs and self.graphs.on:
+            from fast.padded import step
 
-        def one_token(inputs: Tensor) -> tuple[Tensor]:
-            tokens, positions = inputs.split(1, dim=1)
-            sees_itself = tokens.new_ones(1, 1, dtype=torch.bool)
-            hidden = self.decoder(tokens, positions, sees_itself, slice(len(inputs)), span)
-            for layer, terms in zip(self.decoder.recurrent, self.decoder.tree.terms, strict=True):
-                layer.commit_to_backlog(self.decoder.tree, terms)
-            self._keep_states(hidden)
-            return (self.target.cap(self.decoder.head(hidden[:, 0])),)
+            return step(self, inputs, span)
+        return self.one_token(span, send(inputs, self.target.device))
 
-        [logits] = self.graphs.run(
-            "step", one_token, inputs, key=span, writes=self._changed_by_a_step, watch=self.decoder.body.modules
-        )
-        return logits[: len(texts)]
-
-    def _changed_by_a_step(self) -> list[Tensor]:
-        """All that a step changes, except the KV cache, whose writes are idempotent."""
-        recent = [layer.recent for layer in self.decoder.recurrent]
-        return recent + [tensor for backlog in self.backlogs for tensor in (backlog.fade, backlog.updates)]
+    def one_token(self, span: int, inputs: Tensor) -> Tensor:
+        """`inputs` [rows, 2] has each row's token and position."""
+        tokens, positions = inputs.split(1, dim=1)
+        sees_itself = tokens.new_ones(1, 1, dtype=torch.bool)
+        hidden = self.decoder(tokens, positions, sees_itself, slice(len(inputs)), span)
+        for layer, terms in zip(self.decoder.recurrent, self.decoder.tree.terms, strict=True):
+            layer.commit_to_backlog(self.decoder.tree, terms)
+        self._keep_states(hidden)
+        return self.target.softcap(self.decoder.head(hidden[:, 0]))
 
     def _keep_states(self, hidden: Tensor) -> None:
         if self.kept:

@@ -19,16 +19,18 @@ from transformers import DynamicCache
 
 from common.devices import has_values
 from common.messages import Refusal, refusing_errors
+from target.decoder import Decoder
+from target.history import History
 from target.inspection import is_ordinary, is_quantised
 from target.supported import DELTANET_FAMILIES, check_supported
 
-if TYPE_CHECKING:  # both import this file
-    from target.decoder import Decoder
+if TYPE_CHECKING:  # it imports this file
     from target.target import Target
 
 LENGTH = 8  # of each text
 ROOT = 3  # the position of the tree's root, which is the last token that the texts share
 TRIES = 3  # pairs of texts: a fault shows on every pair, and a near-tie between two experts on few
+COARSE = 0.15  # the share of their spread by which logits may differ in 16 bits or fewer
 TREE_DIFFERS = "a tree pass differs from its own forward. Use another family, or take off its hooks"
 GPU_KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}  # by their modules' names
 
@@ -74,10 +76,10 @@ class Reference(dict[int, Tensor]):
         return self[seed]
 
 
-def check_target(target: "Target", decoder: "Decoder", logits: Tensor, reference: Reference) -> None:
+def check_target(target: "Target", decoder: Decoder, logits: Tensor, reference: Reference) -> None:
     """Refuse the target unless head(last_hidden) matches its `own_logits`, and its windows are what its masks say."""
     check_supported(target.name, target.whole_config)  # again, as the config may have been edited
-    teacher = target.cap(reference[0])
+    teacher = target.softcap(reference[0])
     if not logits.isfinite().all():
         reason = f"its logits are not finite in {target.dtype}. Use float32, or other weights"
     elif not close(teacher, logits, _teacher_tolerance(target._model.get_output_embeddings(), target.dtype)):
@@ -95,7 +97,7 @@ def _teacher_tolerance(head: nn.Module, dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
-def _has_unmasked_window(target: "Target", decoder: "Decoder") -> bool:
+def _has_unmasked_window(target: "Target", decoder: Decoder) -> bool:
     """Whether transformers' KV cache drops old tokens that the model's attention masks would let it see."""
     cache_windows = {getattr(layer, "sliding_window", None) for layer in DynamicCache(config=target.body.config).layers}
     mask_windows = {getattr(cache, "window", None) for cache in decoder.caches}
@@ -110,22 +112,24 @@ def close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool(error <= tolerance * _centred(expected).norm())
 
 
+def rounding_tolerance(like: Tensor) -> float:
+    """For `close`, between two ways to compute the same numbers in this tensor's dtype and on its device."""
+    if like.dtype != torch.float32:
+        return COARSE
+    return 1e-4 if like.device.type == "cpu" else 1e-2  # a GPU may run fp32 products in TF32
+
+
 def _centred(logits: Tensor) -> Tensor:
     return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 @torch.no_grad()
-def tree_pass_agrees(decoder: "Decoder", reference: Reference) -> bool:
+def tree_pass_agrees(decoder: Decoder, reference: Reference) -> bool:
     """Whether a prefill, a tree and a pass after its commit give the model's logits, as far as rounding allows."""
     weight = reference.head.weight
     if not has_values(weight):
         return True
-    if weight.dtype != torch.float32 or is_quantised(reference.body):
-        tolerance = 0.15
-    elif weight.device.type == "cpu":
-        tolerance = 1e-4
-    else:
-        tolerance = 1e-2  # a GPU may run fp32 products in TF32
+    tolerance = COARSE if is_quantised(reference.body) else rounding_tolerance(weight)
     for seed in range(TRIES):
         ours, theirs = _logits_both_ways(decoder, forked_texts(reference.body, seed), reference[seed])
         if close(ours, theirs, tolerance):
@@ -133,7 +137,7 @@ def tree_pass_agrees(decoder: "Decoder", reference: Reference) -> bool:
     return False
 
 
-def _logits_both_ways(decoder: "Decoder", texts: Tensor, text_logits: Tensor) -> tuple[Tensor, Tensor]:
+def _logits_both_ways(decoder: Decoder, texts: Tensor, text_logits: Tensor) -> tuple[Tensor, Tensor]:
     """The decoder's logits at r, a, b and n in the picture above, and the same rows of the model's `text_logits`."""
     text_of_node = texts.new_tensor([0, 0, 1, 0, 1])  # the nodes are r, a, b, a, b
     positions = ROOT + texts.new_tensor([0, 1, 1, 2, 2])
@@ -143,11 +147,14 @@ def _logits_both_ways(decoder: "Decoder", texts: Tensor, text_logits: Tensor) ->
     ancestors = on_same_path & (positions[:, None] >= positions)
 
     decoder.resize(2 * LENGTH)
-    list(decoder.prefill(texts[1, :ROOT]))  # a generator, which has to be run
+    history = History(decoder)
+    text = texts[1].tolist()
+    list(history.prefill(text[:ROOT]))  # a generator, which has to be run
     tokens = texts[text_of_node, positions]
     tree_hidden = decoder(tokens[None], positions[None], ancestors, slice(1), ROOT + len(tokens))[0]
     decoder.commit(path_of_text_1)
-    later_hidden = list(decoder.prefill(texts[1, after_tree:], start=after_tree))
+    history.extend(text[ROOT:after_tree])
+    later_hidden = list(history.prefill(text, reuse=after_tree))
     decoder.resize(0)
 
     ours = decoder.head(torch.cat([tree_hidden, *later_hidden]))

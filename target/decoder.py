@@ -1,7 +1,7 @@
 """The target's own layers, rewired to run trees on preallocated caches."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from common.devices import free_memory, send
-from common.graphs import compiled
 from target.attention import SURVEY, TREE, AttentionCache, Rows, TreePass
-from target.check import Reference
 from target.deltanet import TreeDeltaNet
 from target.inspection import hooks_of
 
@@ -74,15 +72,15 @@ class Decoder(nn.Module):
     layer_ids: Sequence[int] = ()  # the layers whose outputs a pass leaves in `tree.tapped`
 
     @torch.no_grad()
-    def __init__(self, model: Reference, rows: int = 1) -> None:
+    def __init__(self, body: Any, head: Any, rows: int = 1) -> None:
         """Copy the body, and give each of its attention and DeltaNet layers a cache."""
         super().__init__()
-        parts = list(model.body.modules())
+        parts = list(body.modules())
         leaves = [part for part in parts if not any(part.children())]  # some keep more than their parameters
         hooks = [hook for part in parts for hook in hooks_of(part)]
-        self.body = copy_sharing_weights(model.body, sharing=[*leaves, *hooks])
-        self.head = model.head
-        self.device = model.head.weight.device
+        self.body = copy_sharing_weights(body, sharing=[*leaves, *hooks])
+        self.head = head
+        self.device = head.weight.device
         self.capacity = 0
         for layer in layers_of(self.body):
             if hasattr(layer, "linear_attn"):
@@ -101,19 +99,9 @@ class Decoder(nn.Module):
         self.mask_kinds = {(cache.window, cache.group, cache.query_dtype) for cache in self.attention}
         for layer in self.recurrent:
             layer.take_terms()
-        if model.body.config._attn_implementation == "sdpa":  # the model itself then leaves out its soft cap
+        if body.config._attn_implementation == "sdpa":  # the model itself then leaves out its soft cap
             for cache in self.attention:
                 cache.softcap = None
-
-    def compile_layers(self) -> None:
-        """For trees, whose sizes are few. A prompt's passes have any length, and stay eager."""
-
-        def forward(eager: Callable, fast: Callable, *args: Any, tree: TreePass, **kwargs: Any) -> Any:
-            chosen = fast if tree.start is None else eager
-            return chosen(*args, tree=tree, **kwargs)
-
-        for layer in layers_of(self.body):
-            layer.forward = partial(forward, layer.forward, compiled(layer.forward))
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
@@ -204,13 +192,3 @@ class Decoder(nn.Module):
         positions = torch.arange(start, end, device=self.device)
         chain = positions[:, None] >= positions
         return self(tokens[None], positions[None], chain, slice(1), end, start)[0]
-
-    def prefill(self, tokens: Tensor, start: int = 0) -> Iterator[Tensor]:
-        """Run and keep tokens [T] after the first row's first `start`. Yields each chunk's last hidden states."""
-        if start == 0:
-            self.forget(0)
-        for chunk in tokens.split(self.chunk_length(start + len(tokens))):
-            hidden = self.run_chain(chunk, start)
-            self.commit_chains([len(chunk)])
-            start += len(chunk)
-            yield hidden

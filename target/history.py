@@ -20,12 +20,10 @@ class History:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.tokens: list[int] = []
-        self.snapshots: dict[
-            int, list[Tensor]
-        ] = {}  # the recurrent states, by the number of tokens that they have seen
+        self.snapshots: dict[int, list[Tensor]] = {}  # the recurrent states, by how many tokens they have seen
         self.settled = False  # whether the recurrent state is that after `tokens`, and not halfway through a commit
 
-    def prefill(self, prompt: list[int], reuse: int) -> Iterator[Tensor]:
+    def prefill(self, prompt: list[int], reuse: int = 0) -> Iterator[Tensor]:
         """Run what the caches lack of the prompt, its last token at least. Yields each chunk's last hidden states."""
         reusable = prompt[: max(0, min(reuse, len(prompt) - 1))]
         shared = shared_length(self.tokens, reusable)

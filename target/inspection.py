@@ -5,9 +5,12 @@ And has the model changed, so that the copies and caches which were made from it
 """
 
 import hashlib
+import sys
 from collections.abc import Callable, Container, Iterable
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +42,10 @@ def hooks_of(module: nn.Module) -> list[Callable]:
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
 
 
-def is_plain(module: nn.Module, also: Container[type] = ()) -> bool:
-    """Whether a module is made of PyTorch's and transformers' own layers, or of these kinds, untouched."""
+def is_plain(module: nn.Module, also: type | None = None) -> bool:
+    """Whether a module is made of PyTorch's and transformers' own layers, or of that kind, untouched."""
     for part in module.modules():
-        is_foreign = not type(part).__module__.startswith(PLAIN_PACKAGES) and type(part) not in also
+        is_foreign = not type(part).__module__.startswith(PLAIN_PACKAGES) and type(part) is not also
         is_patched = "forward" in vars(part)
         if is_foreign or is_patched or hooks_of(part):
             return False
@@ -77,7 +80,7 @@ def plain_embedding(model: Any) -> Any:
     return nn.Embedding.from_pretrained(embedding(all_tokens) / next(scales, 1))
 
 
-def softcap_of(model: PreTrainedModel) -> float | None:
+def logit_bound_of(model: PreTrainedModel) -> float | None:
     """The bound c, if the model's logits are c * tanh(logits / c)."""
     if model.config.model_type == "gemma3":  # that wrapper leaves out its text model's cap
         return None
@@ -106,18 +109,36 @@ TORCH_ATTRIBUTES = set(vars(nn.Module()))  # every module has these, and they ar
 SETTING_TYPES = (int, float, str, list, tuple, dict)
 
 
+_cache_checksums: WeakKeyDictionary = WeakKeyDictionary()  # for a drafter's cache, of what it was made with
+
+
+def checksum(model: nn.Module, but: Container[Tensor] = frozenset()) -> int:
+    """A number that changes with a model's weights, modules, code, hooks and settings. `but` are not read."""
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in but]
+    return hash((_outline(model), _weights_checksum(tensors)))
+
+
+def drop_cache_if_edited(drafter: Any, target: Any) -> None:
+    """Give the drafter a new cache if either model has changed. Whatever else is made from it is kept by its cache."""
+    now = (checksum(drafter), target.checksum, drafter.target.checksum)
+    if _cache_checksums.get(drafter.cache) != now:
+        drafter.cache = type(drafter.cache)()
+        _cache_checksums[drafter.cache] = now
+
+
 @torch.no_grad()
-def weights_checksum(tensors: Iterable[Tensor]) -> int:
-    """A number that changes with the tensors. It reads them once, at about the cost of a pass over one token.
+def _weights_checksum(tensors: Iterable[Tensor]) -> int:
+    """It reads the tensors once, at about the cost of a pass over one token.
 
     PyTorch's own count of edits is not enough: fused optimisers and writes through `.data` leave it as it was.
     """
-    descriptions = []
+    descriptions: list[object] = []
     products = []
     for tensor in tensors:
         edits = None if tensor.is_inference() else tensor._version
         descriptions.append((id(tensor), tensor.shape, tensor.dtype, edits))
         if is_ordinary(tensor) and has_values(tensor):
+            descriptions.append(tensor.data_ptr())  # a graph, or the kernel, needs each weight to stay where it is
             matrix = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(-1, 1)
             products.append(matrix @ _random_vector(matrix.shape[1], matrix.dtype, matrix.device))
     values = _as_bytes(torch.cat(products)) if products else b""
@@ -130,27 +151,26 @@ def _random_vector(size: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return (1 + torch.rand(size, generator=rng, device="cpu")).to(device, dtype)
 
 
-@torch.no_grad()
-def outline(model: Any) -> int:
-    """A checksum of all but the weights' values: modules, hooks, configs, and settings such as an adapter's."""
+def _outline(model: nn.Module) -> int:
+    """Of all but the weights' values: modules, their code, hooks, configs, and settings such as an adapter's."""
     facts: list[object] = [(id(tensor), tensor.dtype, tensor.device) for tensor in model.parameters()]
     configs: dict[int, PreTrainedConfig] = {}  # by id, since most modules share one
     for module in model.modules():
-        facts += [id(module), module.training, *map(id, hooks_of(module))]
+        facts += [id(module), type(module), module.training, *map(id, hooks_of(module))]
         for name, value in vars(module).items():
             if name in TORCH_ATTRIBUTES or "hook" in name:
                 continue
             if isinstance(value, PreTrainedConfig):
                 configs[id(value)] = value
-            elif isinstance(value, SETTING_TYPES):
+            elif isinstance(value, SETTING_TYPES) or is_dataclass(value):
                 facts.append((name, repr(value)))
             elif callable(value):
                 facts.append(id(value))
     facts += [_describe_config(config) for config in configs.values()]
-    facts.append(ignored_generation_mode(model))  # the sampler reads the rest of the generation config for each text
-    if any(map(hooks_of, model.modules())):  # a hook may read anything, so only a pass tells what it does now
-        two_tokens = torch.arange(2, device=model.device)[None]
-        facts.append(model(input_ids=two_tokens).logits.float().norm().item())
+    kinds = dict.fromkeys(type(module) for module in model.modules())
+    for kind in dict.fromkeys(base for each in kinds for base in each.__mro__ if base not in nn.Module.__mro__):
+        code = [*vars(kind).items(), *vars(sys.modules[kind.__module__]).items()]  # its methods, and its file's
+        facts += [id(value) for name, value in code if callable(value) and not name.startswith("__")]
     return hash(tuple(facts))
 
 

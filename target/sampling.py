@@ -18,7 +18,6 @@ import transformers
 from torch import Tensor
 
 from common.devices import argmax, send
-from common.graphs import pad_rows
 from common.messages import Refusal
 from target.info import TargetInfo
 from target.target import Target
@@ -50,7 +49,9 @@ class Sampler:
         self.prompt = read_prompt(target, prompt_ids)
         self.answer: list[int] = []
         self.stop_ids = target.stop_ids
-        self.room = min(int(max_new_tokens), target.max_length - len(self.prompt))  # tokens that may still come
+        self.limit = min(int(max_new_tokens), target.max_length - len(self.prompt))  # of the answer's length
+        self._looked_at = 0
+        self._has_stopped = False
         self.temperature = temperature
         self.greedy = temperature < COLDEST
         self.seed = random.getrandbits(63) if seed is None else operator.index(seed)
@@ -62,7 +63,7 @@ class Sampler:
         config.num_beams = 1
         config.temperature = float(temperature)
         config.top_k, config.top_p, config.min_p = cutoffs(target, top_k, top_p, min_p)
-        config.max_length = len(self.prompt) + self.room
+        config.max_length = len(self.prompt) + self.limit
         config._eos_token_tensor = send(torch.tensor(self.stop_ids), target.device) if self.stop_ids else None
         given: Any = logits_processor if isinstance(logits_processor, Sequence | None) else [logits_processor]
         own = transformers.LogitsProcessorList(given or [])
@@ -77,42 +78,38 @@ class Sampler:
         if self.stateless:
             self.rule = (self.greedy, *((type(warper), *vars(warper).values()) for warper in self.processors))
 
-    def picker(self, logits: Tensor, depths: Sequence[int] = (0,)) -> Callable[[int], int | None]:
-        """For a tree's logits [N, V]: a function that makes the target's pick at a node, and adds it to the answer.
+    @property
+    def room(self) -> int:
+        """How many tokens may still come. The caller appends to `answer`, and each new token is looked at here."""
+        for token in self.answer[self._looked_at :]:
+            self._has_stopped |= token in self.stop_ids or self.stops.completed_by(token)
+        self._looked_at = len(self.answer)
+        return 0 if self._has_stopped else self.limit - len(self.answer)
 
-        It gives None for the token that ends the text, since that leads to no child.
-        """
-        picks = None
+    def pick(self, logits: Tensor) -> int:
+        """The token that follows the answer, from its logits [V]."""
+        noise = None if self.greedy else self.noise(0, logits)
+        return int(self.apply_rule(logits[None], noise))
+
+    def picker(self, logits: Tensor, depths: Sequence[int]) -> Callable[[int], int]:
+        """For a tree's logits [N, V]: a function from the node that the answer has reached to the pick there."""
         if self.stateless and logits.device.type != "cpu":
-            picks = self._pick_at_all_nodes(logits, depths)
-
-        def pick(node: int) -> int | None:
-            token = picks[node] if picks else int(self.choose(logits[node : node + 1]))
-            self.add(token)
-            return token if self.room else None
-
-        return pick
+            return self._pick_at_all_nodes(logits, depths).__getitem__
+        return lambda node: self.pick(logits[node])
 
     @torch.inference_mode()
     def _pick_at_all_nodes(self, logits: Tensor, depths: Sequence[int]) -> list[int]:
         """Most of these picks are never used, but the device is waited for only once."""
-        size = self.target.padded_size(len(logits))
-        inputs = [pad_rows(logits, size)]
-        if not self.greedy:  # a graph cannot seed a generator, so the noise is an input
-            padded_depths = [*depths] + [0] * (size - len(depths))
-            inputs.append(torch.stack([self.noise(depth, logits) for depth in padded_depths]))
-        [picks] = self.target.graphs.run(
-            "picks", lambda *each: (self.apply_rule(*each),), *inputs, depends_on=self.rule
-        )
-        return picks.tolist()
+        noise = [] if self.greedy else [torch.stack([self.noise(depth, logits) for depth in depths])]
+        if self.target.has_fixed_shapes:
+            from fast.padded import picks
+
+            return picks(self, logits, *noise).tolist()
+        return self.apply_rule(logits, *noise).tolist()
 
     def noise(self, depth: int, logits: Tensor) -> Tensor:
         """For the token that lies this far past the next."""
         return gumbel(self.seed, len(self.answer) + depth, logits.shape[-1], logits.device)
-
-    def choose(self, logits: Tensor) -> Tensor:
-        """The next token [1], from its logits [1, V]."""
-        return self.apply_rule(logits, None if self.greedy else self.noise(0, logits))
 
     def apply_rule(self, logits: Tensor, noise: Tensor | None = None) -> Tensor:
         """A token for each row of logits [N, V]. Several rows only if stateless."""
@@ -125,11 +122,6 @@ class Sampler:
             # The argmax under Gumbel noise is a sample. Unlike a running sum, rounding in other logits cannot move it.
             logits = logits + noise
         return argmax(logits)
-
-    def add(self, token: int) -> None:
-        self.answer.append(token)
-        has_ended = token in self.stop_ids or self.stops.completed_by(token)
-        self.room = 0 if has_ended else self.room - 1
 
 
 def pick_together(samplers: Sequence[Sampler], logits: Tensor) -> list[int]:

@@ -1,8 +1,8 @@
 """The target: a frozen Hugging Face model that gives hidden states to learn from, and verifies trees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from common.devices import has_values, pick_device, pick_dtype
-from common.graphs import Graphs
+from common.devices import has_values, pick_device, pick_dtype, send, without_cudnn
 from common.messages import Refusal, refusing_errors, say
-from target.attention import without_cudnn
 from target.check import TREE_DIFFERS, Reference, check_target, own_logits, tree_pass_agrees
 from target.decoder import Decoder, Taps, capacity_for
 from target.history import History
 from target.info import TargetInfo, read_info
 from target.inspection import (
+    checksum,
     digest,
     hooks_of,
-    is_ordinary,
+    ignored_generation_mode,
     is_quantised,
+    logit_bound_of,
     logit_scale_of,
-    outline,
     plain_embedding,
     plain_head,
-    softcap_of,
-    weights_checksum,
 )
 from target.kept import KeptStates
 from target.load import load_model, tell_limits
 from target.lock import lock_of
 
+HAS_FAST = (Path(__file__).parents[1] / "fast").is_dir()  # a fork may have deleted it
 DERIVED = ("identity", "decoder", "graphs", "_history", "kernel")  # made from the model, and anew when it changes
 
 
@@ -49,8 +47,9 @@ class Target(TargetInfo):
         super().__init__(model.name_or_path, model.config, model.generation_config, tokenizer)
         self._model = model.requires_grad_(False)
         self.compile = compile
-        self._wants_graphs = graphs
-        self._wants_kernel = kernel and not compile
+        self._wants_graphs = graphs and HAS_FAST
+        self._wants_kernel = kernel and HAS_FAST and not compile
+        self._told: set[str] = set()  # why graphs have been turned off, which is said once
         self.kept: KeptStates | None = None  # a cache for `hidden_states`
         self.sequence = 0  # changes whenever the caches are given to another text
         if compile and is_quantised(model):
@@ -71,7 +70,8 @@ class Target(TargetInfo):
         device = pick_device(device)
         dtype = pick_dtype(dtype, device)
         info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
-        model = load_model(info, device, dtype, kernel and not compile and device.type == "cpu")
+        for_kernel = kernel and HAS_FAST and not compile and device.type == "cpu"
+        model = load_model(info, device, dtype, for_kernel)
         return cls(model, info.tokenizer, compile, graphs, kernel)
 
     # -----------------------------------------------------------------------------------------------------------------
@@ -96,7 +96,7 @@ class Target(TargetInfo):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy adopts its own model when it is first used. What was made from this one holds addresses."""
-        return {name: value for name, value in vars(self).items() if name not in DERIVED} | {"_checksums": ()}
+        return {name: value for name, value in vars(self).items() if name not in DERIVED} | {"checksum": None}
 
     @torch.inference_mode(False)  # a drafter trains through the head
     @torch.no_grad()
@@ -104,7 +104,7 @@ class Target(TargetInfo):
         """Take the model as it is now, and check that the teacher and the tree pass compute what it computes."""
         model = self._model.eval()
         tell_limits(self.name, model)
-        self.softcap = softcap_of(model)
+        self.logit_bound = logit_bound_of(model)
         self._scale = logit_scale_of(model)
         for name in DERIVED:
             vars(self).pop(name, None)
@@ -119,10 +119,10 @@ class Target(TargetInfo):
             self.dtype = self.head.weight.dtype
             self._reference = Reference(self.body, self.head)
             if logits is not None:
-                decoder = Decoder(self._reference)
+                decoder = Decoder(self.body, self.head)
                 check_target(self, decoder, logits, self._reference)
                 self._choose_tree_pass(decoder)
-            self._checksums: tuple = self._model_checksums()
+            self.checksum: int | None = self._current_checksum()
 
     def _choose_tree_pass(self, plain: Decoder) -> None:
         """The kernel's or else PyTorch's, whichever is the first to agree with the model's own forward."""
@@ -141,18 +141,21 @@ class Target(TargetInfo):
         if fault:
             say(f"Decoding with PyTorch, which is slower: {fault}")
 
-    def _model_checksums(self) -> tuple:
-        """Numbers that change with the model. A graph also needs each weight to stay where it is."""
-        narrow = {layer.weight for layer in self._narrow_layers()}
-        tensors = [tensor for tensor in (*self._model.parameters(), *self._model.buffers()) if tensor not in narrow]
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor.is_cuda and is_ordinary(tensor)]
-        with without_cudnn(self.device):
-            return outline(self._model), weights_checksum(tensors), addresses
+    @torch.no_grad()
+    def _current_checksum(self) -> int:
+        model = self._model
+        facts: list[object] = [checksum(model, but={layer.weight for layer in self._narrow_layers()})]
+        facts.append(ignored_generation_mode(model))  # the sampler reads the rest of that config for each text
+        if any(map(hooks_of, model.modules())):  # a hook may read anything, so only a pass tells what it does now
+            with without_cudnn(self.device):
+                two_tokens = torch.arange(2, device=model.device)[None]
+                facts.append(model(input_ids=two_tokens).logits.float().norm().item())
+        return hash(tuple(facts))
 
     def _follow_changes(self) -> None:
         """Renew whatever was made from the model, the caches included, if it has changed."""
-        if self._model_checksums() != self._checksums:
-            self._checksums = ()  # until the check has passed
+        if self._current_checksum() != self.checksum:
+            self.checksum = None  # until the check has passed
             self.sequence += 1
             self._adopt()
 
@@ -164,12 +167,12 @@ class Target(TargetInfo):
         held = {*self.body.parameters(), *self._model.get_output_embeddings().parameters()}
         return digest(held)
 
-    def cap(self, logits: Tensor) -> Tensor:
-        """What the model does to its head's output."""
+    def softcap(self, logits: Tensor) -> Tensor:
+        """What the model does to its head's output: it may scale the logits, and bound them smoothly."""
         if self._scale != 1:
             logits = logits * self._scale
-        if self.softcap is not None:
-            logits = torch.tanh(logits / self.softcap) * self.softcap
+        if self.logit_bound is not None:
+            logits = torch.tanh(logits / self.logit_bound) * self.logit_bound
         return logits
 
     # -----------------------------------------------------------------------------------------------------------------
@@ -229,7 +232,7 @@ class Target(TargetInfo):
         """One with caches of its own."""
         with lock_of(self):
             self._follow_changes()
-            return self.kernel.decoder(rows) if self.kernel else Decoder(self._reference, rows)
+            return self.kernel.decoder(rows) if self.kernel else Decoder(self.body, self.head, rows)
 
     # -----------------------------------------------------------------------------------------------------------------
     # Decoding
@@ -251,9 +254,9 @@ class Target(TargetInfo):
         for hidden in self._history.prefill(list(map(int, prompt_ids)), reuse):
             last_hidden = hidden[-1:]
             tapped.append(self.decoder.tree.tapped[0])
-        if self.graphs.fixed_shapes:  # a pass then reads past the text's end, and a mask cannot hide an old NaN
+        if self.has_fixed_shapes:  # a pass then reads past the text's end, and a mask cannot hide an old NaN
             self.decoder.zero_from(len(prompt_ids))
-        return self.cap(self.decoder.head(last_hidden)), torch.cat(tapped)
+        return self.softcap(self.decoder.head(last_hidden)), torch.cat(tapped)
 
     @torch.inference_mode()
     def verify(self, tokens: Sequence[int], positions: Sequence[int], ancestors: Tensor) -> tuple[Tensor, Tensor]:
@@ -262,100 +265,84 @@ class Target(TargetInfo):
         `ancestors` [N, N] is true where node j is node i or an ancestor of it; parents come before children.
         Both results last until the next pass.
         """
-        count = len(tokens)
-        size = self.padded_size(count)
+        nodes = torch.from_numpy(np.array([np.asarray(tokens), np.asarray(positions)], dtype=np.int64))
+        ancestors = torch.as_tensor(ancestors, dtype=torch.bool).contiguous()
         length = len(self._history.tokens)
-        nodes = np.zeros((2, size), dtype=np.int64)  # padding nodes are roots that nobody sees
-        nodes[0, :count] = np.asarray(tokens)
-        nodes[1, :count] = np.asarray(positions)
-        visible = np.eye(size, dtype=bool)
-        visible[:count, :count] = np.asarray(ancestors)
+        if self.has_fixed_shapes:
+            from fast.padded import verify
 
-        self.decoder.reserve(capacity_for(length + size))
-        if self.graphs.fixed_shapes:
-            span, start = capacity_for(length + size), None
+            logits, tapped, tree = verify(self, nodes, ancestors, length)
         else:
-            span, start = length + size, length
-        function = partial(self._tree_pass, span, start)
-        inputs = [torch.from_numpy(nodes), torch.from_numpy(visible)]
-        logits, tapped, tree = self._run("tree pass", function, inputs, key=(span, self.decoder.layer_ids), size=size)
-        self._last_pass = nodes[0], tapped, tree
-        return logits[:count], tapped[:count]
+            self.decoder.reserve(capacity_for(length + len(tokens)))
+            on_device = send(nodes, self.device), send(ancestors, self.device)
+            logits, tapped, tree = self.tree_pass(length + len(tokens), length, *on_device)
+        self._last_pass = nodes.numpy()[0], tapped, tree
+        return logits[: len(tokens)], tapped[: len(tokens)]
+
+    def tree_pass(self, span: int, start: int | None, nodes: Tensor, ancestors: Tensor) -> tuple:
+        """The device's part of `verify`, on tokens and positions [2, N]. TreePass explains `span` and `start`."""
+        hidden = self.decoder(nodes[:1], nodes[1:], ancestors, slice(1), span, start)
+        tree = self.decoder.tree
+        return self.softcap(self.decoder.head(hidden[0])), tree.tapped[0], tree
 
     @torch.inference_mode()
     def commit(self, path: Sequence[int]) -> Tensor:
         """Keep these nodes of the last tree, from the root down, and drop the rest. Returns their tapped states."""
         tokens, tapped, tree = self._last_pass
-        self.decoder.tree = tree  # a replay of the pass has not set it
         self._history.settled = False
-        if tree.start is not None and path[-1] == len(path) - 1:  # the pass's first nodes, so there is no gap to close
+        if tree.start is None:
+            from fast.padded import commit
+
+            tapped = commit(self, tree, tapped, list(path), len(self._history.tokens))
+        elif path[-1] == len(path) - 1:  # the pass's first nodes, so there is no gap to close
             self.decoder.commit_chains([len(path)])
             tapped = tapped[: len(path)]
         else:
-            padded = list(path)
-            if tree.start is None:  # to the pass's fixed size; the extra KV entries land past the text's end
-                padded += [path[-1]] * (len(tokens) - len(path))
-            function = partial(self._commit_path, tapped)
-            # Each recorded pass has a commit graph of its own, which reads that pass's memory.
-            [tapped] = self._run("commit", function, [torch.tensor(padded)], key=tree, size=len(tokens), watch=[tree])
-            tapped = tapped[: len(path)].clone()
+            nodes = send(torch.tensor(path), self.device)
+            self.decoder.commit(nodes)
+            tapped = tapped.index_select(0, nodes)
         self._history.extend(tokens[list(path)].tolist())
         return tapped
-
-    def padded_size(self, nodes: int) -> int:
-        """Where shapes are fixed, a tree is the root alone, or the root and 16, 32, 64, ... more nodes."""
-        return 1 + self.graphs.size(nodes - 1)
-
-    def _tree_pass(self, span: int, start: int | None, nodes: Tensor, ancestors: Tensor) -> tuple:
-        tokens, positions = nodes.split(1)
-        hidden = self.decoder(tokens, positions, ancestors, slice(1), span, start)
-        logits = self.cap(self.decoder.head(hidden[0]))
-        return logits, self.decoder.tree.tapped[0], self.decoder.tree
-
-    def _commit_path(self, tapped: Tensor, path: Tensor) -> tuple[Tensor]:
-        self.decoder.commit(path)
-        return (tapped[path],)
-
-    def _run(self, name: str, function: Callable, inputs: list, key: Any, size: int, watch: Sequence = ()) -> tuple:
-        """A pass or a commit of `size` nodes, as a graph where there are graphs."""
-        decoder = self.decoder
-        length = len(self._history.tokens)
-
-        def written() -> list[Tensor]:
-            entries = [cache.entries[:, :, length : length + size] for cache in decoder.attention]
-            return entries + decoder.states()
-
-        return self.graphs.run(
-            name,
-            function,
-            *inputs,
-            key=key,
-            depends_on=[cache.entries.data_ptr() for cache in decoder.attention] if self.graphs.on else (),
-            writes=written,
-            watch=lambda: [*decoder.body.modules(), *watch],
-        )
-
-    def new_graphs(self, compile: bool = False, pooled: bool = False) -> Graphs:
-        """For functions that run this target's layers."""
-        graphs = Graphs(self.device, self._wants_graphs, compile, pooled)
-        if any(map(hooks_of, self.body.modules())):
-            graphs.turn_off("the target has a hook, which a replay would not call")
-        return graphs
-
-    @cached_property
-    def graphs(self) -> Graphs:
-        return self.new_graphs(self.compile)
 
     @cached_property
     def decoder(self) -> Decoder:
         """The layers that decode, with the caches of the current text. An edit to the model brings a new one."""
         if self.kernel:
             return self.kernel.decoder()
-        decoder = Decoder(self._reference)
+        decoder = Decoder(self.body, self.head)
         if self.compile:
-            decoder.compile_layers()
+            from fast.padded import compile_layers
+
+            compile_layers(decoder)
         return decoder
 
     @cached_property
     def _history(self) -> History:
         return History(self.decoder)
+
+    # -----------------------------------------------------------------------------------------------------------------
+    # CUDA graphs and compiled layers need shapes that do not change. fast/padded.py has those passes.
+
+    def new_graphs(self, compile: bool = False, pooled: bool = False) -> Any:
+        """A fast.graphs.Graphs for functions that run this target's layers, or None if there is no use for one."""
+        if not (compile or (self._wants_graphs and self.device.type == "cuda")):
+            return None
+        from fast.graphs import Graphs
+
+        graphs = Graphs(self.device, self._wants_graphs, compile, pooled)
+        graphs.told = self._told
+        if any(map(hooks_of, self.body.modules())):
+            graphs.turn_off("the target has a hook, which a replay would not call")
+        return graphs
+
+    @cached_property
+    def graphs(self) -> Any:
+        return self.new_graphs(self.compile)
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return bool(self.graphs and self.graphs.fixed_shapes)
+
+    def padded_size(self, nodes: int) -> int:
+        """Where shapes are fixed, a tree is the root alone, or the root and 16, 32, 64, ... more nodes."""
+        return 1 + self.graphs.size(nodes - 1) if self.graphs else nodes

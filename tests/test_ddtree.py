@@ -72,7 +72,7 @@ def test_greedy_text_equals_generate_along_deep_winding_paths(family, tmp_path, 
             logits[slot, rng.sample([token, (token + 1) % VOCAB], 2)] = torch.tensor([-0.6, -0.9])
         return logits
 
-    monkeypatch.setattr(drafter, "logits", lambda hidden, head: guess(hidden)[: len(hidden)])
+    monkeypatch.setattr(drafter, "logits", lambda hidden, head=None: guess(hidden)[: len(hidden)])
     rounds = list(generate(target, drafter, PROMPT, 80, tree_budget=20, method="ddtree"))
     assert text(rounds) == answer and max(map(len, rounds)) == 5 and len(rounds) < 25
 

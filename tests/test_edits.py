@@ -72,8 +72,7 @@ def test_the_kernels_copies_last_for_as_long_as_the_weights(learnt):
 
     def transformer():
         method = make_method(drafter.target, drafter, "chain", 0)
-        method.prepare()
-        return method.runner.speedups.kernel.transformer
+        return method.drafter.path.transformer
 
     before = transformer()
     passes(*learnt)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from common.graphs import Graphs
 from ddtree import Node
 from evaluation.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
 from extensions.budget import TreeSizer, count_hits, pass_costs
@@ -79,7 +78,7 @@ def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than
     config = SimpleNamespace(vocab_size=9)
     costs = pass_costs(
         SimpleNamespace(
-            verify=verify, config=config, decoder=torch.nn.Module(), graphs=Graphs(torch.device("cpu")), padded_size=int
+            verify=verify, config=config, decoder=torch.nn.Module(), has_fixed_shapes=False, padded_size=int
         ),
         5,
     )

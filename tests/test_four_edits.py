@@ -18,18 +18,18 @@ import json, runpy, sys
 for sys.argv in json.loads(sys.argv[1]):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
-import ddtree, model
+import ddtree
+from checkpoint.drafter import Target, load_models
 sys.path.append("tests")
 import tiny
-target, [drafter] = model.load_models(["out"], None, "cpu")
+target, [drafter] = load_models(["out"], None, "cpu")
 depths = []
 for bias in (-9.0, 9.0):
     drafter.confidence.bias.data.fill_(bias)
     method = ddtree.make_method(target, drafter, "calibrated", 3)
-    method.prepare()
     method.start([5, 6, 7], target.prefill([5, 6], method.layer_ids)[1])
     depths.append(ddtree.next_tree(method, 7, 9).depths)
-other = model.Target.from_pretrained(tiny.save_target("olmo2", "olmo2"), "cpu")
+other = Target.from_pretrained(tiny.save_target("olmo2", "olmo2"), "cpu")
 print(json.dumps([depths, "olmo2" in tiny.CONFIGS, other.config.model_type]))
 """
 

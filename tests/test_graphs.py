@@ -11,9 +11,9 @@ from pretend import GPU, Graph, pretend_gpu
 from scripts import ROOT, downloaded, run
 from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
 
-from common.graphs import Graphs
 from data.render import encode_prompt
 from ddtree import METHODS, generate
+from fast.graphs import Graphs
 from model import Drafter
 from target import Target
 from target.batch import Batch
@@ -77,13 +77,12 @@ def test_every_method_and_budget_writes_the_targets_text_through_graphs(request,
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "gpt_oss", "qwen3_moe"])
-def test_other_families_write_their_text_with_graphs_or_say_why_not(family, tmp_path, capsys):
+def test_other_families_write_their_text_with_graphs(family, tmp_path, capsys):
     answer = greedy(endless(save_target(tmp_path, family), "cpu"), PROMPT, 10)
     with pretend_gpu():
         target = endless(tmp_path)
         assert decoded(target, random_drafter(target), length=10) == answer
-    assert capsys.readouterr().err.count(NOTICE) == (0 if target.graphs.on else 1)
-    assert target.graphs.on or family in ("gpt_oss", "qwen3_moe")  # whose experts may wait for the GPU
+    assert NOTICE not in capsys.readouterr().err and target.graphs.on
 
 
 @pytest.mark.parametrize("method, temperature", [("all", 0.0), ("ddtree", 0.0), ("all", 0.8)])
@@ -105,7 +104,7 @@ def test_a_round_has_two_waits_and_twenty_eager_ops_at_most(hybrid, method, temp
 
 def test_a_graph_costs_two_passes_of_python_and_is_recorded_once(qwen):
     with on_gpu(qwen[0]) as (gpu, target, drafter):
-        with patch.object(Target, "cap", autospec=True, side_effect=Target.cap) as cap:
+        with patch.object(Target, "softcap", autospec=True, side_effect=Target.softcap) as cap:
             assert decoded(target, None) == qwen[1]
         assert cap.call_count == 1 + 2  # the prompt's pass, then the warm-up and the recording
         decoded(target, drafter)

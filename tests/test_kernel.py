@@ -8,6 +8,7 @@ import random
 import re
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -340,19 +341,29 @@ def test_a_copy_of_a_target_has_a_kernel_of_its_own(folder):
 # The draft
 
 
-def drafts_along(drafter, tokens, block_size=None):
-    """The runner's logits as the text grows by three tokens a round, and those of training's pass."""
+def drafts_along(drafter, tokens):
+    """The stand-in's logits as the text grows by three tokens a round, and those of training's pass."""
     tapped, _ = drafter.target.hidden_states(torch.tensor([tokens]), drafter.config.target_layer_ids)
-    runner = make_method(drafter.target, drafter, "ddtree", 4, block_size).runner
-    runner.prepare()
+    stand_in = make_method(drafter.target, drafter, "ddtree", 4).drafter
     anchors = [*range(9, len(tokens) - 3, 3)]
-    runner.start(tokens[:10], tapped[0, :9])
     drafts = []
-    for anchor in anchors:
-        drafts.append(runner.draft(tokens[anchor])[1])
-        runner.accept(tokens[anchor + 1 : anchor + 4], tapped[0, anchor : anchor + 3])
+    for before, anchor in pairwise([0, *anchors]):
+        stand_in.follow(tokens[: anchor + 1], tapped[0, before:anchor])
+        drafts.append(stand_in.logits(stand_in.draft(tokens[anchor])))
     with torch.no_grad():
-        return torch.stack(drafts), drafter.block_logits(tapped, torch.tensor([tokens]), anchors), runner
+        return torch.stack(drafts), drafter.block_logits(tapped, torch.tensor([tokens]), anchors), stand_in
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (15, 15), (37, 1), (1000, 128)])
+def test_the_best_columns_are_those_of_topk(width, count):
+    logits = 5 * torch.randn(3, width, generator=torch.Generator().manual_seed(0))
+    logits[1, width // 3 + 1 :] = -torch.inf
+    logits[2] = logits[2].sort().values
+    columns, log_q = map(torch.from_numpy, kernel.best_columns(logits, count))
+    expected = logits.log_softmax(-1)
+    torch.testing.assert_close(log_q, expected.topk(count).values)
+    torch.testing.assert_close(log_q, expected.gather(1, columns))
+    assert all(len(set(row)) == count for row in columns.tolist())
 
 
 @pytest.mark.parametrize(
@@ -366,8 +377,8 @@ def drafts_along(drafter, tokens, block_size=None):
 )
 def test_every_draft_is_that_of_model_py(shape, folder):
     drafter, tokens = random_drafter(Target.from_pretrained(folder, "cpu"), **shape), random_ids(60)
-    ours, expected, runner = drafts_along(drafter, tokens)
-    assert runner.speedups.kernel.transformer
+    ours, expected, stand_in = drafts_along(drafter, tokens)
+    assert stand_in.path.is_on
     scored = ours.isfinite()
     torch.testing.assert_close(ours[scored], expected[scored], atol=1e-4, rtol=1e-4)
     known = {*range(drafter.config.shortlist or VOCAB), *tokens[:55]}
@@ -395,8 +406,9 @@ def test_an_edit_to_model_py_is_what_drafts(owner, name, edit, folder, monkeypat
     late = name == "rope"
     unedited = None if late else drafts_along(drafter, tokens)[0]
     monkeypatch.setattr(owner, name, edit)
+    if late:
+        drafts_along(drafter, tokens)  # it shows once this text has doubled
     ours, expected, _ = drafts_along(drafter, tokens)
-    first = 3 if late else 0  # there the text has doubled
-    torch.testing.assert_close(ours[first:], expected[first:], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     assert late or not torch.allclose(ours, unedited, atol=1e-3)
     assert capsys.readouterr().err.count("Drafting with PyTorch") == 1

@@ -11,11 +11,11 @@ from huggingface_hub import snapshot_download
 from scripts import downloaded
 from tiny import text
 
+from checkpoint.drafter import load_models
 from checkpoint.locate import BUNDLED
 from data.render import encode_prompt
 from ddtree import generate
 from evaluation.prompts import BUILT_IN
-from model import load_models
 
 CHECKOUT = Path(os.environ.get("LLAMA_CPP", "llama.cpp"))
 PROGRAM = CHECKOUT / "build" / "bin" / "llama-speculative-simple"

@@ -15,6 +15,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 import configurator
 from checkpoint.config import FULL, SLIDING, DrafterConfig
+from checkpoint.drafter import new_drafter
 from ddtree import generate
 from model import Drafter
 from target import Target
@@ -57,7 +58,7 @@ def build(root, family):
     target.model.bfloat16().save_pretrained(root / "target")  # as published; MNN keeps embeddings in bf16
     target = Target.from_pretrained(root / "target", "cpu")
     own = dict(block_size=5, sliding_window=4, rope_theta=300.0, num_attention_heads=6, num_key_value_heads=2)
-    drafter = Drafter(DrafterConfig.for_target(target, **own, **DRAFTERS[family]), target)
+    drafter = new_drafter(DrafterConfig.for_target(target, **own, **DRAFTERS[family]), target)
     ids = torch.tensor([PROMPT + greedy(target, PROMPT, LENGTH)])
     assert ids.shape[1] == len(PROMPT) + LENGTH
     states = target.hidden_states(ids, drafter.config.target_layer_ids)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tiny import VOCAB, overfit, random_drafter, random_ids, save_target
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
+from checkpoint.drafter import new_drafter
 from ddtree import make_method, next_tree
 from model import (
     Drafter,
@@ -85,7 +86,6 @@ def test_logits_and_dpace_equal_those_of_the_papers_formulas(target):
 
 def proposing(drafter, ids, tapped, anchor, method, budget):
     proposer = make_method(drafter.target, drafter, method, budget)
-    proposer.prepare()
     proposer.start(ids[0, : anchor + 1].tolist(), tapped[0, :anchor])
     return proposer
 
@@ -140,7 +140,7 @@ def test_the_codebooks_mlps_are_saved_as_plain_tables(target, tmp_path):
 
 
 def test_new_mlps_leave_a_selectors_tables_as_they_were(target):
-    selector = Drafter(DrafterConfig.for_target(target, **UBTREE), target).candidate_selector
+    selector = new_drafter(DrafterConfig.for_target(target, **UBTREE), target).candidate_selector
     torch.testing.assert_close(selector.tables(), (selector.predecessor_codebook, selector.successor_codebook))
 
 
@@ -151,7 +151,8 @@ def test_a_selector_with_mlps_and_a_sharpened_teacher_by_brute_force(target, sof
     tapped, last, ids = row(drafter)
     seen = []
     drafter.norm.register_forward_hook(lambda module, inputs, hidden: seen.append(hidden[0]))
-    recipe = Recipe(gamma=math.inf, kl_weight=1.0, teacher_temperature=0.5, soft_selector=soft)
+    recipe = Recipe(gamma=math.inf, kl_weight=1.0, teacher_temperature=0.5)
+    drafter.soft_selector = soft
     _, metrics = drafter(tapped, last, ids, torch.ones_like(ids), anchors=[anchor], recipe=recipe)
 
     predecessors, successors = selector.tables()
@@ -196,7 +197,7 @@ def test_training_logits_equal_decoding_logits(target, kind):
     tapped, _, ids = row(drafter, 40)
     anchors, proposer = [3, 10, 11, 15, 16, 30], proposing(drafter, ids, tapped, 3, "ddtree", VOCAB)
     for anchor, after, logits in zip(anchors, anchors[1:], drafter.block_logits(tapped, ids, anchors), strict=False):
-        _, decoded = proposer.runner.draft(int(ids[0, anchor]))
+        decoded = proposer.drafter.logits(proposer.drafter.draft(int(ids[0, anchor])))
         torch.testing.assert_close(decoded.log_softmax(-1), logits.log_softmax(-1), atol=1e-4, rtol=1e-4)
         proposer.accept(ids[0, anchor + 1 : after + 1].tolist(), tapped[0, anchor:after])
 
@@ -204,7 +205,7 @@ def test_training_logits_equal_decoding_logits(target, kind):
 def test_a_sliding_layer_reads_its_window_and_no_more(target):
     drafter, lengths = random_drafter(target), []
     for layer in drafter.layers:
-        layer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[2].shape[2]))
+        layer.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[2][0].context.shape[2]))
     tapped, _, ids = row(drafter, 40)
     next_tree(proposing(drafter, ids, tapped, 30, "chain", 0), int(ids[0, 30]), 99)
     assert lengths == [7, 30]
@@ -218,7 +219,7 @@ def test_a_shortlist_holds_the_common_tokens_and_those_of_the_text(target):
     log_q, best = drafter.block_logits(tapped, ids, [11])[0, 0, allowed].log_softmax(-1).topk(20)
     tokens, scores = zip(*proposer.drafted(()), strict=True)
     assert list(tokens) == [allowed[i] for i in best] and list(scores) == pytest.approx(log_q.tolist(), abs=1e-4)
-    _, logits = proposing(drafter, ids, tapped, 11, "ddtree", 20).runner.draft(int(ids[0, 11]))
+    logits = drafter.logits(drafter.draft(int(ids[0, 11])))
     assert logits[0].isfinite().nonzero()[:, 0].tolist() == allowed
     torch.testing.assert_close(logits[0].log_softmax(-1).topk(20).values, log_q)
 

@@ -9,8 +9,8 @@ from pretend import WrongDevice, pretend_gpu
 from scripts import TINY, log, run, state
 from tiny import HYBRID, VOCAB, greedy, random_drafter, random_ids, save_target, text
 
+import fast.padded
 import model
-import target.batch
 from ddtree import generate
 from model import Recipe
 from target import Target
@@ -81,7 +81,7 @@ def test_the_drafter_learns_a_row_without_a_wait(hybrid):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_5"])
 def test_graphs_write_what_generate_writes(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(target.batch, "SPAN_STEP", 16)
+    monkeypatch.setattr(fast.padded, "SPAN_STEP", 16)
     rng, folder = random.Random(1), save_target(tmp_path, family)
     jobs = [
         (rng.choices(range(4, VOCAB), k=length), new) for length, new in [(2, 11), (12, 3), (5, 19), (8, 1), (3, 6)]

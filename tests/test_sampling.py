@@ -69,7 +69,7 @@ def test_a_sample_keeps_to_the_checkpoints_cutoffs_as_in_transformers(trained, r
     [scores] = target.model.generate(torch.tensor([PROMPT]), max_new_tokens=1, **options).scores
     allowed = set(scores[0].isfinite().nonzero()[:, 0].tolist())
     logits = target.model(torch.tensor([PROMPT])).logits[:, -1]
-    assert {int(Sampler(target, PROMPT, 1, 1.5, seed).choose(logits)) for seed in range(400)} == allowed
+    assert {Sampler(target, PROMPT, 1, 1.5, seed).pick(logits[0]) for seed in range(400)} == allowed
     assert {text(generate(target, None, PROMPT, 1, 1.5, seed=seed))[0] for seed in range(8)} <= allowed
     assert {token for [token] in write_answers(target, [PROMPT] * 8, 1, 1.5)} <= allowed
 
@@ -78,14 +78,14 @@ def test_min_p_leaves_the_tokens_that_transformers_leaves(trained):
     target = trained[0]
     logits = target.model(torch.tensor([PROMPT])).logits[:, -1]
     allowed = transformers.MinPLogitsWarper(0.4)(None, logits / 1.5)[0].isfinite().nonzero()[:, 0].tolist()
-    drawn = {int(Sampler(target, PROMPT, 1, 1.5, seed, min_p=0.4).choose(logits)) for seed in range(400)}
+    drawn = {Sampler(target, PROMPT, 1, 1.5, seed, min_p=0.4).pick(logits[0]) for seed in range(400)}
     assert drawn == set(allowed) and len(allowed) > 1
 
 
 def test_a_uniform_of_zero_does_not_rule_out_the_only_token_left(trained, monkeypatch):
     monkeypatch.setattr(torch, "rand", lambda shape, **_: torch.zeros(shape))
     assert gumbel(0, 0, 3, torch.device("cpu")).isfinite().all()
-    assert Sampler(trained[0], PROMPT, 1, 0.7, top_k=1).choose(torch.tensor([[0.0, 1.0, 0.5]])) == 1
+    assert Sampler(trained[0], PROMPT, 1, 0.7, top_k=1).pick(torch.tensor([0.0, 1.0, 0.5])) == 1
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3])

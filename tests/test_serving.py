@@ -13,8 +13,8 @@ from tiny import VOCAB, save_target
 from transformers import AutoConfig, Qwen3Config
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
+from checkpoint.drafter import new_drafter
 from checkpoint.files import read_config
-from model import Drafter
 from target import Target
 
 SHAPE = dict(
@@ -31,7 +31,7 @@ def target(tmp_path_factory):
 
 def save(target, folder, **choices):
     """Save as training does, and return the config as the engines see it."""
-    drafter = Drafter(DrafterConfig.for_target(target, **SHAPE | choices), target)
+    drafter = new_drafter(DrafterConfig.for_target(target, **SHAPE | choices), target)
     drafter.save_pretrained(folder, torch.bfloat16)
     assert read_config(folder) == drafter.config
     return AutoConfig.from_pretrained(folder)

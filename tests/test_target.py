@@ -66,7 +66,7 @@ def test_packed_documents_equal_each_run_alone(target):
     alone = [run_alone(target, document.tolist()) for document in input_ids[0].split(lengths)]
     assert_close(tapped[0], torch.cat([states for _, states in alone]))
     # The teacher is the head on these states, with no further norm.
-    assert_close(target.cap(target.head(last[0])), torch.cat([logits for logits, _ in alone]))
+    assert_close(target.softcap(target.head(last[0])), torch.cat([logits for logits, _ in alone]))
 
 
 def test_a_batch_writes_what_generate_writes(target):

@@ -65,7 +65,7 @@ def assert_decodes_writes_and_teaches(target, tolerance=1e-4):
     assert written == [("key", answer)]
     ids = torch.tensor([PROMPT])
     last = target.hidden_states(ids, [1])[1].requires_grad_()
-    teacher = target.cap(torch.nn.functional.linear(last, target.head.weight, target.head.bias))
+    teacher = target.softcap(torch.nn.functional.linear(last, target.head.weight, target.head.bias))
     torch.testing.assert_close(teacher, target.model(ids).logits, atol=tolerance, rtol=tolerance)
     target.head(last).sum().backward()
     assert last.grad.any()

@@ -5,7 +5,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
-from model import Drafter
+from checkpoint.drafter import new_drafter
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|spare|>"]
 VOCAB = len(SPECIAL) + 256
@@ -86,7 +86,7 @@ def random_drafter(target, seed=0, **choices):
     """Two layers, one of them sliding, with no weight left at a value that would hide a fault."""
     torch.manual_seed(seed)
     shape = dict(block_size=5, layer_types=[SLIDING, FULL], sliding_window=7, num_attention_heads=4, head_dim=8)
-    drafter = Drafter(DrafterConfig.for_target(target, **shape | dict(num_key_value_heads=2) | choices), target)
+    drafter = new_drafter(DrafterConfig.for_target(target, **shape | dict(num_key_value_heads=2) | choices), target)
     with torch.no_grad():
         for parameter in drafter.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))

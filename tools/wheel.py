@@ -19,7 +19,6 @@ def packaged(source: str) -> str:
     rewrites = {
         rf"^( *)from ({ours})([. ])": r"\1from nanodflash.\2\3",  # from data.render import encode
         rf"^( *)import ({ours})$": r"\1from nanodflash import \2",  # import configurator
-        rf'"((?:{ours})(?:\.\w+)*:[A-Z]\w*)"': r'"nanodflash.\1"',  # a class by its name, as in ddtree.METHODS
     }
     for pattern, replacement in rewrites.items():
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE)

@@ -64,7 +64,7 @@ class Graphs:
 
     def turn_off(self, reason: str) -> None:
         if self.on and reason not in self.told:
-            say(f"Running eagerly, without CUDA graphs, which is slower: {reason}")
+            say(f"Running eagerly, without CUDA graphs, which is slower: {reason}", on_any_rank=True)
             self.told.add(reason)
         self.on = False
         self.recorded.clear()
@@ -84,6 +84,7 @@ class Graphs:
         name: str,
         function: Callable[..., tuple],
         *inputs: Tensor,
+        rows: int | None = None,
         key: Hashable = (),
         depends_on: object = (),
         writes: Callable[[], Sequence[Tensor]] = tuple,
@@ -91,6 +92,7 @@ class Graphs:
     ) -> tuple:
         """`function(*inputs)`, which is recorded when these shapes first come. The next replay overwrites the results.
 
+        rows        pads the inputs to this many rows of anything, for a function that takes each row alone
         key         whatever else decides which kernels the function launches
         depends_on  when this changes, as the address of a cache may, the function's graphs are freed
         writes      gives the tensors to restore between the warm-up and the replay; idempotent writes may be left out
@@ -98,17 +100,19 @@ class Graphs:
         """
         if not self.on:
             return function(*(send(tensor, self.device) for tensor in inputs))
+        shapes = [(rows or len(tensor), *tensor.shape[1:], tensor.dtype) for tensor in inputs]
         if name not in self.recorded or self.depends_on[name] != depends_on:
             self.recorded[name] = {}
             self.depends_on[name] = depends_on
-        key = (key, *((tensor.shape, tensor.dtype) for tensor in inputs))
+        key = (key, *shapes)
         graph = self.recorded[name].get(key)
         if graph is None:
-            own_inputs = [send(tensor, self.device).clone() for tensor in inputs]
+            own_inputs = [_pad_rows(send(tensor, self.device), rows or len(tensor)) for tensor in inputs]
             with _recording:
                 return self._first_call(name, key, function, own_inputs, writes(), list(watch()))
         for place, tensor in zip(graph.inputs, inputs, strict=True):
-            place.copy_(tensor, non_blocking=True)
+            filled = place[: len(tensor)] if rows else place
+            filled.copy_(tensor, non_blocking=True)
         graph.recording.replay()
         return graph.outputs
 
@@ -157,10 +161,8 @@ class Graphs:
         return Graph(recording, inputs, outputs)
 
 
-def pad_rows(tensor: Tensor, rows: int) -> Tensor:
-    """With rows of zeros at the end, up to this many."""
-    if len(tensor) == rows:
-        return tensor
+def _pad_rows(tensor: Tensor, rows: int) -> Tensor:
+    """A copy, with rows of zeros at the end."""
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, rows - len(tensor)))
 
 
