@@ -38,8 +38,7 @@ class Conditioned(DDTree):
 
     def children(self, anchor: int, hidden: Tensor, logits: Tensor) -> Children:
         """From the slots' hidden states [slots, H] and logits [slots, V]. To extend the default, override this."""
-        self.drafted = drafted_children(self.drafter, anchor, hidden, self.noise.perturb(logits), self.width())
-        return self.drafted
+        return drafted_children(self.drafter, anchor, hidden, self.noise.perturb(logits), self.width())
 
     def width(self) -> int:
         """The most children that the drafter offers a node."""
@@ -77,10 +76,6 @@ class ConditionedWithLookup(Conditioned):
 
     def width(self) -> int:
         return min(self.budget, WIDTH)
-
-    def propose_without_drafter(self, max_depth: int) -> Iterable[Node]:
-        """For the rounds in which the automatic budget rests the drafter."""
-        return islice(best_first(self.lookup.blend(no_children), max_depth), self.budget)
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
         super().accept(tokens, tapped)

@@ -7,10 +7,10 @@ import torch
 
 from ddtree import Node
 from evaluation.scores import acceptance_by_depth, loops, paired_difference, tau, tau_interval
-from extensions.budget import TreeSizer, count_hits, pass_costs
-from extensions.dflash2 import Selector
+from extensions.budget import best_prefix, pass_costs
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
+from extensions.selector import Selector
 from tools.fit_lookup import shares_by_order
 
 
@@ -47,20 +47,15 @@ def test_the_budget_has_the_most_expected_tokens_a_second(seed):
     rng = random.Random(seed)
     probabilities = sorted((rng.random() ** 4 for _ in range(40)), reverse=True)
     costs = dict(zip((0, 3, 7, 16, 32), sorted(1 + 4 * rng.random() ** 2 for _ in range(5)), strict=True))
-    best = max(costs, key=lambda size: (1 + sum(probabilities[:size])) / (0.2 + costs[size]))
-    assert TreeSizer(costs).take(nodes(probabilities), draft_time=0.2) == list(nodes(probabilities[:best]))
+    best = max(costs, key=lambda size: (1 + sum(probabilities[:size])) / (0.2 + costs[size] + 5e-5 * size))
+    assert best_prefix(nodes(probabilities), costs, 0.2) == list(nodes(probabilities[:best]))
 
 
-def test_the_time_to_grow_a_node_counts_as_a_cost(monkeypatch):
-    def size_taken(seconds_a_node):
-        grown = []
-        monkeypatch.setattr("extensions.budget.time", SimpleNamespace(perf_counter=lambda: len(grown) * seconds_a_node))
-        sizer = TreeSizer({0: 1.0, 16: 1.0, 128: 1.0})
-        for _ in range(60):
-            taken = sizer.take((grown.append(node) or node for node in nodes([0.1] * 16 + [0.001] * 112)), 0.1)
-        return len(taken)
+def test_the_time_to_grow_a_node_counts_as_a_cost():
+    def size_taken(seconds):
+        return len(best_prefix(nodes([0.1] * 16 + [0.001] * 112), dict.fromkeys((0, 16, 128), seconds), 0.1 * seconds))
 
-    assert (size_taken(0.0), size_taken(0.002)) == (128, 16)
+    assert (size_taken(1.0), size_taken(0.01)) == (128, 16)
 
 
 @pytest.mark.parametrize("disturbed", range(8))
@@ -85,32 +80,6 @@ def test_one_disturbed_pass_neither_ends_the_timing_nor_makes_a_size_dearer_than
     assert list(costs) == list(true) and (costs[0], costs[11]) == (1.0, 3.0)
     assert list(costs.values()) == sorted(costs.values()) and sum(costs[size] != true[size] for size in true) <= 1
     assert len(passes) <= len(true) + 6
-
-
-@pytest.mark.parametrize("probability", [0.001, 0.9])
-def test_a_useless_drafter_costs_little_however_sure_it_is(probability):
-    budget, spent = TreeSizer({0: 1.0, 8: 1.3}), 0.0
-    for _ in range(1000):
-        drafts = not budget.resting
-        taken = budget.take(nodes([probability] * 8), 0.2) if drafts else budget.take(iter(()), None)
-        budget.record(0, count_hits([5], lambda path: [(6, 0.0)]) if drafts else None)
-        spent += 0.2 * drafts + budget.costs[len(taken)]
-    assert spent < 1000 / 0.95
-
-
-def test_the_drafter_rests_while_only_lookup_is_right_and_returns_when_it_is_right_itself():
-    def drafts(guess, rounds):
-        count = 0
-        for _ in range(rounds):
-            drafting = not budget.resting
-            budget.take(nodes([0.9] * 8), 0.2 if drafting else None)
-            budget.record(2, count_hits([5, 5, 5], lambda path: [(guess, 0.0)]) if drafting else None)
-            count += drafting
-        return count
-
-    budget = TreeSizer({0: 1.0, 8: 1.3})
-    assert drafts(guess=6, rounds=128) < 16
-    assert drafts(guess=5, rounds=40) > 0 and drafts(guess=5, rounds=100) == 100
 
 
 def test_muon_agrees_with_pytorchs():

@@ -86,7 +86,7 @@ def test_other_families_write_their_text_with_graphs(family, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("method, temperature", [("all", 0.0), ("ddtree", 0.0), ("all", 0.8)])
-def test_a_round_has_two_waits_and_twenty_eager_ops_at_most(hybrid, method, temperature):
+def test_a_round_has_two_waits_and_twenty_eager_kernels_at_most(hybrid, method, temperature):
     with on_gpu(hybrid[0]) as (gpu, target, drafter):
         options = dict(temperature=temperature, tree_budget=12, seed=1, top_k=20, top_p=0.9)
         expected = text(generate(target, drafter, PROMPT, 24, method=method, **options))  # draws the noise too
@@ -97,7 +97,8 @@ def test_a_round_has_two_waits_and_twenty_eager_ops_at_most(hybrid, method, temp
             tokens += next(rounds)
         assert gpu.waits.total() == 2, gpu.waits  # for the draft, and for the target's picks
         # Both models stack their noise, and copy it in.
-        assert ops.counts.total() <= (24 if temperature else 20), ops.counts
+        kernels = ops.counts.total() - sum(ops.counts[view] for view in ("slice", "resolve_conj", "resolve_neg"))
+        assert kernels <= (20 if temperature else 16), ops.counts
         assert tokens + text(rounds) == expected
         assert expected == text(generate(endless(hybrid[0], graphs=False), None, PROMPT, 24, **options))
 

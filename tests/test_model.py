@@ -215,9 +215,10 @@ def test_a_shortlist_holds_the_common_tokens_and_those_of_the_text(target):
     drafter = random_drafter(target, shortlist=20)
     tapped, _, ids = row(drafter, 12)
     proposer, allowed = proposing(drafter, ids, tapped, 11, "conditioned", 20), sorted({*range(20), *ids[0].tolist()})
-    next_tree(proposer, int(ids[0, 11]), 99)
+    hidden = proposer.drafter.draft(int(ids[0, 11]))
+    children = proposer.children(int(ids[0, 11]), hidden, proposer.drafter.logits(hidden))
     log_q, best = drafter.block_logits(tapped, ids, [11])[0, 0, allowed].log_softmax(-1).topk(20)
-    tokens, scores = zip(*proposer.drafted(()), strict=True)
+    tokens, scores = zip(*children(()), strict=True)
     assert list(tokens) == [allowed[i] for i in best] and list(scores) == pytest.approx(log_q.tolist(), abs=1e-4)
     logits = drafter.logits(drafter.draft(int(ids[0, 11])))
     assert logits[0].isfinite().nonzero()[:, 0].tolist() == allowed
