@@ -121,6 +121,8 @@ class View(NamedTuple):
 
 
 class Attention(nn.Module):
+    sdpa = staticmethod(sdpa)  # scaled dot-product attention, for which a GPU may be given a faster stand-in
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.head_dim = config.head_dim
@@ -144,7 +146,7 @@ class Attention(nn.Module):
         keys, values = torch.cat([view.context, own], dim=2)
         group = len(queries) // len(keys)  # heads that share their keys are stacked as extra queries
         stacked = queries.reshape(len(keys), -1, self.head_dim)
-        output = sdpa(stacked[None], keys[None], values[None], view.mask.repeat(group, 1))
+        output = self.sdpa(stacked[None], keys[None], values[None], view.mask.repeat(group, 1))
         return output.reshape(queries.shape)
 
     def forward(self, x: Tensor, rope: Tensor, views: list[View]) -> Tensor:
@@ -222,7 +224,7 @@ def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
-    return torch.einsum("...v,...v->...", first, second).float()
+    return (first * second).sum(-1, dtype=torch.float32)  # as a product, its backward would need a C compiler on CUDA
 
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:

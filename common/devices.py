@@ -17,10 +17,15 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def pick_device(name: str | torch.device) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    lacks_a_driver = accelerator.type == "cpu" and torch.backends.cuda.is_built()
+    advice = f"check the driver with nvidia-smi, which must support CUDA {torch.version.cuda} for this build of torch"
     if name == "auto":
-        if accelerator.type == "cpu" and torch.backends.cuda.is_built():
-            say("PyTorch finds no working GPU, so this runs on the CPU: check the driver, or set device to cpu")
+        if lacks_a_driver:
+            say(f"PyTorch finds no working GPU, so this runs on the CPU: {advice}, or set device to cpu")
         return accelerator
+    if str(name).startswith("cuda") and accelerator.type == "cpu":
+        advice = advice if lacks_a_driver else "this build of torch has no CUDA, so install one that has"
+        raise Refusal(f"device {name} is not available: {advice}, or set device to cpu")
     numbered = [f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count())]
     if str(name) not in ("cpu", accelerator.type, *numbered):
         raise Refusal(f"device {name} is not available: use auto or {accelerator.type}")
@@ -66,6 +71,11 @@ def free_memory(device: torch.device) -> int:
 def argmax(logits: Tensor) -> Tensor:
     """Over the last dimension. On a CPU this is several times as fast as torch's own."""
     return logits.max(-1).indices
+
+
+def matmul(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second`. On CUDA, torch gives a batch of outer products to Triton, which needs a C compiler."""
+    return first * second if first.shape[-1] == 1 else first @ second
 
 
 def without_cudnn(device: torch.device) -> AbstractContextManager:

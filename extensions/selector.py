@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.devices import send
+from model import dot
 
 
 class Selector(nn.Module):
@@ -42,7 +43,7 @@ class Selector(nn.Module):
         """Each slot's cross-entropy among its candidates, given the true previous token."""
         columns, wanted = self.candidates(log_q.detach(), labels, teacher)
         query = self.predecessors(send(previous, hidden.device)) * self.hidden_projection(hidden)
-        scores = log_q.gather(-1, columns).float() + (successors_of(columns) @ query[..., None])[..., 0]
+        scores = log_q.gather(-1, columns).float() + dot(successors_of(columns), query[..., None, :])
         return -(scores.log_softmax(-1) * wanted).sum(-1)
 
     def candidates(self, log_q: Tensor, labels: Tensor, teacher: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast.attention import PART, checked_attention
 from fast.drafter import FastPath, replaced
 from fast.graphs import Graphs, compiled
 from model import View, block_mask
@@ -16,7 +17,6 @@ from target.decoder import capacity_for
 from target.inspection import hooks_of
 
 CONTEXT_ROWS = 32  # a graph encodes this many tokens of context
-RARE_ROWS = 256  # and scores at least this many tokens beyond the shortlist
 
 
 class GraphPath(FastPath):
@@ -26,6 +26,7 @@ class GraphPath(FastPath):
         if any(map(hooks_of, drafter.modules())):
             self.graphs.turn_off("the drafter has a hook, which a replay would not call")
             self.is_on = False
+        self.attention = checked_attention(drafter.target.device, drafter.norm.weight.dtype)
         self.compiled_layers = {}
         if drafter.target.compile and not drafter.training:
             self.compiled_layers = {layer: compiled(layer.forward) for layer in drafter.layers}
@@ -43,18 +44,14 @@ class GraphPath(FastPath):
         function = partial(_draft, drafter, span)
         address = drafter.cache.entries.data_ptr()
         with ExitStack() as stack:
+            for layer in drafter.layers:
+                stack.enter_context(replaced(layer.self_attn, sdpa=self.attention))
             for layer, forward in self.compiled_layers.items():
                 stack.enter_context(replaced(layer, forward=forward))
             return self._run(drafter, "draft", function, torch.tensor([anchor, length]), key=span, address=address)
 
     def logits(self, drafter: Any, hidden: Tensor) -> Tensor:
-        if not getattr(drafter, "has_shortlist", False):
-            return drafter.logits(hidden)  # one product
-        rare = drafter.rare.as_tensor()
-        padded = torch.zeros(self.graphs.size(len(rare), RARE_ROWS), dtype=torch.long)  # token 0 is scored anyway
-        padded[: len(rare)] = rare
-        function = partial(drafter.listed_logits, weight=drafter.target.head.weight)
-        return self._run(drafter, "logits", function, hidden, padded)
+        return drafter.logits(hidden)  # its few kernels are launched while the draft runs
 
     def candidates(self, drafter: Any, plain: Callable, count: int, hidden: Tensor, logits: Tensor) -> np.ndarray:
         return self._run(drafter, "candidates", plain, hidden, logits, key=count).cpu().numpy()
@@ -77,7 +74,10 @@ def _draft(drafter: Any, span: int, numbers: Tensor) -> Tensor:
     block = length + torch.arange(drafter.block_size, device=numbers.device)[None]
     by_kind = {}  # the positions that a kind of layer reads, and its mask
     for causal, window in dict.fromkeys((layer.causal, layer.window) for layer in drafter.layers):
-        places = length + torch.arange(-min(span, window or span), 0, device=numbers.device)
+        reach = min(span, window or span)
+        if reach >= PART:  # with the block's own keys, they fill whole parts
+            reach += -(reach + drafter.block_size) % PART
+        places = length + torch.arange(-reach, 0, device=numbers.device)
         mask = block_mask(places, block, torch.zeros_like(anchor), causal, window)
         by_kind[causal, window] = places.clamp(min=0), mask
     views = []

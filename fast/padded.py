@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fast.attention import checked_attention
 from fast.graphs import compiled
 from target import Target
 from target.attention import TreePass
@@ -95,12 +96,16 @@ def step(batch: Batch, inputs: Tensor, span: int) -> Tensor:
     return logits[: len(inputs)]
 
 
-def compile_layers(decoder: Decoder) -> None:
-    """For trees, whose sizes are few. A prompt's passes have any length, and stay eager."""
+def prepare(decoder: Decoder, compile: bool) -> None:
+    """Give a GPU the attention that fills it. Compile the layers for trees; a prompt's passes have any length."""
+    for cache in decoder.attention:
+        if decoder.device.type != "cpu":
+            cache.stand_in = checked_attention(decoder.device, cache.query_dtype)
 
     def forward(eager: Callable, fast: Callable, *args: Any, tree: TreePass, **kwargs: Any) -> Any:
         chosen = fast if tree.start is None else eager
         return chosen(*args, tree=tree, **kwargs)
 
-    for layer in layers_of(decoder.body):
-        layer.forward = partial(forward, layer.forward, compiled(layer.forward))
+    if compile:
+        for layer in layers_of(decoder.body):
+            layer.forward = partial(forward, layer.forward, compiled(layer.forward))

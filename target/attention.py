@@ -1,5 +1,6 @@
 """Attention over a tree: each node sees the past and its own ancestors, in a preallocated KV cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from common.devices import sdpa
+from common.devices import matmul, sdpa
+from common.messages import Refusal
 
 Rows = slice | Tensor  # of the caches, which have a row for each sequence
 
@@ -70,6 +72,8 @@ class KVCache(nn.Module):
 class AttentionCache(KVCache):
     """One layer's keys and values, and its way of attending to them."""
 
+    stand_in: Callable | None = None  # for SDPA, if fast/attention.py has given one
+
     def __init__(self, query: Tensor, key: Tensor, rows: int, window: int | None, **options: Any) -> None:
         _, key_heads, _, head_size = key.shape
         super().__init__(key.new_zeros(rows, 2 * key_heads, 0, head_size))
@@ -95,7 +99,7 @@ class AttentionCache(KVCache):
         if self.softcap is not None or self.sinks is not None:
             mixed = self._attend_by_hand(stacked, keys, values, mask)
         else:
-            mixed = sdpa(stacked, keys, values, mask, scale=self.scale)
+            mixed = (self.stand_in or sdpa)(stacked, keys, values, mask, scale=self.scale)
         return mixed.reshape(query.shape).transpose(1, 2)
 
     def _attend_by_hand(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -109,7 +113,7 @@ class AttentionCache(KVCache):
             nodes = queries.shape[2] // self.group
             sinks = self.sinks.float().repeat_interleave(nodes)
             total = total.logaddexp(sinks.view(keys.shape[1], -1, 1))
-        return (scores - total).exp().to(values.dtype) @ values
+        return matmul((scores - total).exp().to(values.dtype), values)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tree: TreePass, **__: Any) -> tuple:
@@ -124,7 +128,7 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: None, tr
 def _survey(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> tuple:
     """Called in place of SDPA once, to give the layer the cache that it asks for. The mask is its window's length."""
     if not isinstance(attention_mask, int | None):
-        raise NotImplementedError("it makes its own attention mask")
+        raise Refusal("the target makes its own attention mask, so its layers do not run a tree. Use another family")
     module.tree_cache = AttentionCache(query, key, window=attention_mask, **options)
     return query.new_zeros(1, 1, query.shape[1], value.shape[-1]), None
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.devices import matmul
 from target.attention import Rows, TreePass
 
 
@@ -72,7 +73,7 @@ class TreeDeltaNet(nn.Module):
             coupling = beta * decay * (key @ key.mT)
             updates = torch.linalg.solve_triangular(coupling, updates, upper=False, unitriangular=True)
             scores = scores * decay
-        output = by_query + scores @ updates
+        output = by_query + matmul(scores, updates)
         self.terms = Terms(inputs, windows, key, updates, log_decay)
 
         output = output.transpose(1, 2).reshape(-1, layer.head_v_dim).to(inputs.dtype)

@@ -108,7 +108,7 @@ class Target(TargetInfo):
         self._scale = logit_scale_of(model)
         for name in DERIVED:
             vars(self).pop(name, None)
-        advice = f"cannot use {self.name} as a target: its layers do not run a tree. Use another family"
+        advice = f"the check of target {self.name} broke off, on {model.device.type} in {model.dtype}"
         with refusing_errors(advice), without_cudnn(model.device):
             is_real = has_values(next(model.parameters()))
             logits = own_logits(model) if is_real else None  # first: some quantised models unpack in their first pass
@@ -310,10 +310,10 @@ class Target(TargetInfo):
         if self.kernel:
             return self.kernel.decoder()
         decoder = Decoder(self.body, self.head)
-        if self.compile:
-            from fast.padded import compile_layers
+        if self.graphs:
+            from fast.padded import prepare
 
-            compile_layers(decoder)
+            prepare(decoder, self.compile)
         return decoder
 
     @cached_property

@@ -95,6 +95,9 @@ class PretendGpu(TorchFunctionMode):
         if asked and asked.type == "cuda":
             args = [CPU if as_device(arg) else arg for arg in args]
             kwargs |= {"device": CPU} if kwargs.get("device") else {}
+        if name == "bmm" and "out_dtype" in kwargs:  # which only CUDA has
+            args = [arg.to(kwargs["out_dtype"]) for arg in args]
+            kwargs = {}
         result = args[0] if name == "cuda" else func(*args, **kwargs)
         if source != there and inputs and result is inputs[0] and name != "copy_":
             result = result.clone()
@@ -156,7 +159,7 @@ class PretendGpu(TorchFunctionMode):
         graph.sharing.add(graph)
 
     def eager_ops(self):
-        """`with gpu.eager_ops() as ops:` counts the operations on the GPU that no replay launches, views included."""
+        """`with gpu.eager_ops() as ops:` counts the GPU's kernels that no replay launches. A view is none."""
         return EagerOps(self)
 
 
@@ -167,9 +170,12 @@ class EagerOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
-            if not self.gpu.replaying and any(map(on_gpu, tensors_in(args, kwargs))):
+            inputs, result = tensors_in(args, kwargs), func(*args, **kwargs or {})
+            given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+            is_view = torch.is_tensor(result) and result.untyped_storage().data_ptr() in given
+            if not self.gpu.replaying and any(map(on_gpu, inputs)) and (func._schema.is_mutable or not is_view):
                 self.counts[func.overloadpacket.__name__] += 1
-            return func(*args, **kwargs or {})
+            return result
 
 
 def is_ours(file):

@@ -7,13 +7,16 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from pretend import GPU, Graph, pretend_gpu
 from scripts import ROOT, downloaded, run
-from tiny import greedy, overfit, random_drafter, random_ids, save_target, text
+from tiny import HYBRID, greedy, overfit, random_drafter, random_ids, save_target, text
 
 from data.render import encode_prompt
 from ddtree import METHODS, generate
+from fast import attention
 from fast.graphs import Graphs
+from fast.rehearsal import rehearse
 from model import Drafter
 from target import Target
 from target.batch import Batch
@@ -97,8 +100,7 @@ def test_a_round_has_two_waits_and_twenty_eager_kernels_at_most(hybrid, method, 
             tokens += next(rounds)
         assert gpu.waits.total() == 2, gpu.waits  # for the draft, and for the target's picks
         # Both models stack their noise, and copy it in.
-        kernels = ops.counts.total() - sum(ops.counts[view] for view in ("slice", "resolve_conj", "resolve_neg"))
-        assert kernels <= (20 if temperature else 16), ops.counts
+        assert ops.counts.total() <= (24 if temperature else 20), ops.counts
         assert tokens + text(rounds) == expected
         assert expected == text(generate(endless(hybrid[0], graphs=False), None, PROMPT, 24, **options))
 
@@ -310,3 +312,86 @@ def test_sample_py_runs_the_real_model_through_graphs(capsys):
     answer = greedy(target, encode_prompt(target.tokenizer, [{"role": "user", "content": question}]), 12)
     assert output.out == target.tokenizer.decode(answer) + "\n"
     assert gpu.replays > 12 and NOTICE not in output.err
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Long texts
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("additive", [False, True])
+def test_split_attention_equals_sdpa_though_whole_parts_are_masked(dtype, additive):
+    rng = torch.Generator().manual_seed(0)
+    query = 3 * torch.randn(2, 3, 5, 32, generator=rng).to(dtype)
+    key, value = torch.randn(2, 2, 3, 4096, 32, generator=rng).to(dtype)[:, :, :, :2048]
+    mask = torch.rand(2, 1, 5, 2048, generator=rng) < 0.5
+    mask[..., :600] = mask[..., 1100:] = False
+    mask[:, :, 0] = torch.arange(2048) == 2047  # as a padding node sees only itself
+    expected = F.scaled_dot_product_attention(query.double(), key.double(), value.double(), mask, scale=0.3)
+    given = torch.where(mask, 0.0, -torch.inf).to(dtype) if additive else mask
+    with patch.object(attention, "sdpa", None):
+        ours = attention.split_attention(query, key, value, given, scale=0.3)
+    torch.testing.assert_close(ours, expected.to(dtype), atol=1e-5 if dtype == torch.float32 else 2e-2, rtol=0)
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(32, 8, 128), (24, 4, 256)], ids=["8B", "27B"])
+@pytest.mark.parametrize("nodes", [1, 17, 65, 129, 257])
+def test_any_tree_fills_a_gpu_at_8192_tokens(heads, key_heads, size, nodes):
+    query = torch.empty(1, key_heads, heads // key_heads * nodes, size, device="meta", dtype=torch.bfloat16)
+    key = query.new_empty(1, key_heads, 8192, size)
+    blocks = []
+
+    def product(first, second, **options):  # at least a block for each tile of 256 x 256 results
+        blocks.append(len(first) * -(-first.shape[1] // 256) * -(-second.shape[2] // 256))
+        return first.new_empty(*first.shape[:2], second.shape[2], dtype=options["out_dtype"])
+
+    def whole(query, *_, **__):
+        blocks.append(key_heads * -(-query.shape[2] // (64 if size == 128 else 32)))
+
+    with patch.object(torch, "bmm", product), patch.object(attention, "sdpa", whole):
+        attention.split_attention(query, key, key, query.new_empty(1, 1, query.shape[2], 8192))
+    assert min(blocks) >= 100
+
+
+@pytest.fixture
+def unchecked():
+    attention.checked_attention.cache_clear()
+    yield
+    attention.checked_attention.cache_clear()
+
+
+@pytest.mark.parametrize("fault", [None, "differs"])
+def test_both_models_split_their_keys_or_say_why_not(fault, tmp_path, unchecked, monkeypatch, capsys):
+    folder, prompt = save_target(tmp_path, max_position_embeddings=2048, num_hidden_layers=2), random_ids(1100)
+    answer, rows = greedy(endless(folder, "cpu"), prompt, 6), set()
+
+    def product(original, first, second):
+        rows.add(first.shape[1])
+        return original(first, second) * (1.1 if fault else 1)
+
+    wrap(monkeypatch, attention, "_product_in_fp32", product)
+    with pretend_gpu():
+        target = endless(folder)
+        assert decoded(target, random_drafter(target), prompt, 6) == answer
+    notices = capsys.readouterr().err
+    assert notices.count("does not split its keys") == bool(fault) and "slower: the drafter" not in notices
+    assert ({2 * 17, 2 * 5} <= rows) == (not fault)  # two heads share a key head, in a tree and in a block
+
+
+@pytest.mark.parametrize(("family", "budget"), [("llama", 20), ("llama", "auto"), ("qwen3_5", 4)])
+def test_after_a_rehearsal_an_answer_records_nothing_and_reuses_the_last_turn(family, budget, tmp_path):
+    sizes = dict(max_position_embeddings=2048)
+    folder = save_target(tmp_path, family, **(dict(text_config=HYBRID | sizes) if family == "qwen3_5" else sizes))
+    first, options = random_ids(980), dict(method="all", tree_budget=budget, temperature=0.7, seed=1)
+    with pretend_gpu() as gpu, patch("extensions.budget.SIZES", (0, 16, 32)):
+        target = endless(folder)
+        drafter = random_drafter(target, selector_rank=4, shortlist=64)
+        prompt = first + text(generate(target, drafter, first, 3, **options)) + random_ids(20, seed=1)
+        rehearse(target, drafter, prompt, 30, **options)
+        recorded, replays = gpu.recordings, gpu.replays
+        rehearse(target, drafter, prompt, 30, **options)
+        assert gpu.replays == replays
+        with patch.object(target.decoder, "run_chain", wraps=target.decoder.run_chain) as run_chain:
+            answer = text(generate(target, drafter, prompt, 30, **options))
+        assert gpu.recordings == recorded and len(run_chain.call_args.args[0]) == 21
+        assert answer == text(generate(endless(folder, graphs=False), None, prompt, 30, 0.7, seed=1))

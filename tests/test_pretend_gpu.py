@@ -1,17 +1,20 @@
 """Training, writing and decoding through their CUDA branches, on the pretend GPU."""
 
 import random
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from pretend import WrongDevice, pretend_gpu
 from scripts import TINY, log, run, state
 from tiny import HYBRID, VOCAB, greedy, random_drafter, random_ids, save_target, text
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fast.padded
 import model
+from common.devices import pick_device
 from ddtree import generate
+from evaluation.replay import write_answers
 from model import Recipe
 from target import Target
 from target.batch import Batch
@@ -152,3 +155,45 @@ def test_a_prompt_takes_as_few_passes_as_memory_and_deltanet_allow(family, free_
     expected = Target.from_pretrained(folder, "cpu").model(torch.tensor([prompt])).logits[0, -1:]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
     assert run_chain.call_count == passes
+
+
+class NoCompiler(TorchDispatchMode):
+    """On CUDA, torch 2.13 compiles a kernel for a batch of outer products."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.is_inference_mode_enabled() and func._can_decompose():
+            with self:
+                return func.decompose(*args, **kwargs or {})
+        if func is torch.ops.aten.bmm.default and args[0].shape[2] == 1:
+            raise RuntimeError("no C compiler")
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss"])
+def test_nothing_of_ours_needs_a_c_compiler_on_cuda(family, tmp_path):
+    folder, ids = save_target(tmp_path, family), torch.tensor([random_ids(30)])
+    with NoCompiler():
+        with pytest.raises(RuntimeError, match="no C compiler"):
+            torch.ones(2, 2, 1) @ torch.ones(2, 1, 2)
+        target = Target.from_pretrained(folder, "cpu", kernel=False)
+        drafter = random_drafter(target, **dict(selector_rank=4, codebook_mlp=6, shortlist=64))
+        answer = text(generate(target, drafter, [5], 6, tree_budget=1))
+        assert write_answers(target, [[5], [6, 7]], 6)[0] == answer
+        states = target.hidden_states(ids, drafter.config.target_layer_ids)
+        drafter.train()(*states, ids, ids > 0, recipe=Recipe(kl_weight=0.15, cap_weight=0.1))[0].backward()
+    assert drafter.fc.weight.grad.any()
+
+
+def test_an_error_in_the_check_is_not_blamed_on_the_family(llama, monkeypatch):
+    monkeypatch.setattr("target.attention.sdpa", Mock(side_effect=RuntimeError("no kernel image")))
+    with pytest.raises(ValueError, match="broke off.*no kernel image") as refusal:
+        Target.from_pretrained(llama, "cpu", kernel=False)
+    assert "family" not in str(refusal.value).replace(str(llama), "")
+
+
+@pytest.mark.parametrize(("is_built", "advice"), [(True, "check the driver"), (False, "has no CUDA")])
+def test_a_missing_gpu_is_explained(is_built, advice, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    with pytest.raises(ValueError, match=advice):
+        pick_device("cuda:0")
