@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from transformers.utils import cached_file
 from checkpoint.config import DrafterConfig
 from checkpoint.engines import engine_notes
 from checkpoint.folder import DRAFTER_FILES, drafter_folder, holds, local_target
-from common.files import read_tensors, safetensors_paths, write_synced, write_tensors
+from common.files import read_tensors, replacing, safetensors_paths, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
 from target.supported import check_not_gguf
 
@@ -57,9 +56,10 @@ def read_weights(
     name_or_dir: str | Path, like: dict[str, Tensor] | None = None, allow_missing: bool = False
 ) -> dict[str, Tensor]:
     """If `like` is given, the weights must have its names and shapes. With `allow_missing`, some of them will do."""
+    files = weight_files(name_or_dir)
     try:
-        weights = {name: tensor for file in weight_files(name_or_dir) for name, tensor in read_tensors(Path(file))}
-    except SafetensorError as error:
+        weights = {name: tensor for file in files for name, tensor in read_tensors(Path(file))}
+    except (SafetensorError, FileNotFoundError) as error:  # the second is a shard that the index lists
         raise _damaged(name_or_dir, error) from error
     if like is None:
         return weights
@@ -106,14 +106,12 @@ def write_drafter(
     with refusing(f"make room in {folder}, or save elsewhere"):
         folder.mkdir(parents=True, exist_ok=True)
         is_first_save = not (folder / "config.json").exists()
-        with TemporaryDirectory(prefix=".saving", dir=folder) as staging:
-            weights_file = Path(staging, "model.safetensors")
-            config_file = Path(staging, "config.json")
+        with replacing(folder) as draft:
+            weights_file = draft / "model.safetensors"
+            config_file = draft / "config.json"
             write_tensors(weights_file, weights)
-            write_synced(config_file, [json.dumps(stored, indent=2).encode(), b"\n"])
+            config_file.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
             shutil.copymode(config_file, weights_file)  # safetensors leaves it private, and servers could not read it
-            for path in (weights_file, config_file):
-                path.replace(folder / path.name)
     if is_first_save and family:
         for note in engine_notes(stored, family):
             say(note)

@@ -1,19 +1,39 @@
 """Files that survive a power cut. Files of tensors hold a checksum, which shows when they are damaged."""
 
-import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
 
 FULL_DISK = "check that out_dir can be written and has room, then run again; nothing is lost"
+DRAFT = ".draft-"  # how the folder of a write in progress is named, which a kill leaves behind
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write to, which then takes the place of `path`. After an error `path` is as it was.
+
+    If `path` is a folder, the draft is an empty one. Its files then move into `path`, whose other files stay.
+    """
+    is_folder = path.is_dir()
+    folder = path if is_folder else path.parent
+    with TemporaryDirectory(prefix=DRAFT, dir=folder) as scratch:  # a rename cannot cross file systems
+        yield Path(scratch) if is_folder else Path(scratch, path.name)
+        files = sorted(Path(scratch).iterdir())
+        files.sort(key=lambda file: file.suffix == ".json")  # a config goes last, as it says that the rest is there
+        for file in files:
+            _sync(file)
+        for file in files:
+            file.replace(folder / file.name)
 
 
 def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
@@ -24,13 +44,9 @@ def write_synced(file: Path, pieces: Iterable[bytes], mode: str = "wb") -> None:
 
 def write_private(file: Path, text: str) -> None:
     """Replace the file in one piece, with one that only its owner can read."""
-    with NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.", delete=False) as stream:
-        draft = Path(stream.name)
-    try:
-        write_synced(draft, [text.encode(errors="surrogateescape")])
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(file) as draft:
+        draft.touch(mode=0o600)
+        draft.write_bytes(text.encode(errors="surrogateescape"))
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -65,8 +81,8 @@ def safetensors_paths(name_or_dir: str) -> list[str]:
     index = cached_file(name_or_dir, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
     if not index:
         return []
-    shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-    return [str(cached_file(name_or_dir, shard)) for shard in sorted(shards)]
+    shards, _ = get_checkpoint_shard_files(name_or_dir, index)
+    return shards
 
 
 def _sync(path: Path) -> None:

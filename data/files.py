@@ -6,7 +6,6 @@ import importlib
 import itertools
 import json
 import re
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO, TextIO
 
 from filelock import FileLock
 
-from common.files import FULL_DISK, write_synced
+from common.files import FULL_DISK, replacing
 from common.messages import Refusal, refusing, say
 
 Rows = Iterator[tuple[str, Any]]
@@ -102,7 +101,6 @@ def hub_copy(source: str, limit: int | None, folder: Path) -> Path:
     file = folder / f"{readable_name}-{request_hash}{HUB_COPY}"
     if file.exists():
         return file
-    draft = folder / f".{file.name}.{uuid.uuid4().hex}"
     lock = folder / f".{file.name}.lock"
     with refusing(FULL_DISK):
         folder.mkdir(parents=True, exist_ok=True)
@@ -110,10 +108,9 @@ def hub_copy(source: str, limit: int | None, folder: Path) -> Path:
             with FileLock(lock):
                 if not file.exists():
                     say(f"Fetching {source} into {file}")
-                    write_synced(draft, (_json_line(row) for _, row in hub_rows(source, limit)))
-                    draft.replace(file)
+                    with replacing(file) as draft, draft.open("wb") as stream:
+                        stream.writelines(_json_line(row) for _, row in hub_rows(source, limit))
         finally:
-            draft.unlink(missing_ok=True)
             lock.unlink(missing_ok=True)
             with suppress(OSError):
                 folder.rmdir()  # only if a failed fetch has left it empty
@@ -151,7 +148,10 @@ def _text_rows(stream: TextIO, file: Path, longest: int) -> Rows:
 
 
 def _json_rows(stream: TextIO, file: Path, longest: int) -> Rows:
-    """JSON Lines, an array and indented objects are all values with gaps between them, which json takes one by one."""
+    """JSON Lines, an array and indented objects are all values with gaps between them, which json takes one by one.
+
+    `json.load` would hold a whole array in memory on every rank, and a ShareGPT file is one array of any size.
+    """
     decoder = json.JSONDecoder()
     buffer = ""
     start = 0  # of what is still to be parsed in the buffer

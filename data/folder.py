@@ -12,7 +12,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from common.files import FULL_DISK, write_synced
+from common.files import FULL_DISK, replacing, write_synced
 from common.messages import Refusal, refusing, say
 from data.layouts import Conversation, to_json
 from data.read import RANK_FILES, SETTINGS
@@ -65,9 +65,8 @@ class Folder:
 
     def _store_settings(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self.path / f"{SETTINGS}{self.rank}"
-        write_synced(draft, [json.dumps(self.settings).encode()])
-        draft.replace(self.path / SETTINGS)  # in one piece, as other ranks may be reading it
+        with replacing(self.path / SETTINGS) as draft:  # other ranks may be reading it
+            draft.write_text(json.dumps(self.settings), encoding="utf-8")
         self._has_stored_settings = True
 
     def _check_settings(self, moot: Collection[str]) -> None:

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ import torch
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from common.files import FULL_DISK, write_synced
+from common.files import DRAFT, FULL_DISK, replacing
 from common.messages import Refusal, escape_controls, refusing
 from data.kept import tokenizer_checksum
 from data.loops import loop_start
@@ -86,53 +87,50 @@ def tokenize(
     keys: dict[int, int] = dict(enumerate(chat_keys(asked)))  # by row
     for row in left_out:
         del keys[row]
-    with _drafts(folder) as drafts:
+    with refusing(FULL_DISK), _made(folder), replacing(folder) as draft:
         try:
-            report = _write(source, keys, tokenizer, stop_ids, row_length, vocab_size, drafts)
+            report = _write(source, keys, tokenizer, stop_ids, row_length, vocab_size, draft)
         except Refusal as error:
             if resumes:
                 raise Refusal(f"the data has changed since the run began: {error}") from None
             raise
-        checksum = _checksum(drafts["tokens.bin"], drafts["documents.bin"], row_length)
+        checksum = _checksum(draft / "tokens.bin", draft / "documents.bin", row_length)
         if resumes not in (None, checksum):
             raise Refusal(
                 "the data has changed since the run began, or the tokenizer has, or an earlier release tokenised it: "
                 "resume without --data, restore the data, or start anew in another out_dir with this one as init_from"
             )
-        split_keys = np.fromfile(drafts["documents.bin"], "<i8")[2::3]
+        split_keys = np.fromfile(draft / "documents.bin", "<i8")[2::3]
         meta = {
             "fingerprint": checksum,
             "report": report,
             "version": VERSION,
             "row_length": row_length,
             "held_out": min(len(set(split_keys)) // 20, 8),  # chats, at the least
-            "bytes": {name: drafts[name].stat().st_size for name in ("tokens.bin", "documents.bin")},
+            "bytes": {name: (draft / name).stat().st_size for name in ("tokens.bin", "documents.bin")},
             **made_from,
         }
-        write_synced(drafts["meta.json"], [json.dumps(meta, indent=2).encode()])
+        (draft / "meta.json").write_text(json.dumps(meta, indent=2), encoding="utf-8")
 
 
 @contextlib.contextmanager
-def _drafts(folder: Path) -> Iterator[dict[str, Path]]:
-    """A temporary file for each of the corpus's three. They replace those at the end; an error leaves no trace."""
-    drafts = {name: folder / f"{name}.tmp" for name in ("tokens.bin", "documents.bin", "meta.json")}
+def _made(folder: Path) -> Iterator[None]:
+    """Make the folder, or clear it of what a killed run was writing. After an error, a new folder goes again."""
+    for leftover in folder.glob(f"{DRAFT}*"):
+        shutil.rmtree(leftover)
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
-    with refusing(FULL_DISK), contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo:
         for path in reversed(new_folders):
             path.mkdir(exist_ok=True)
             undo.callback(path.rmdir)
-        for draft in drafts.values():
-            undo.callback(draft.unlink, missing_ok=True)
-        yield drafts
-        for name, draft in drafts.items():  # if this is cut off, the files do not match their checksum
-            draft.replace(folder / name)
+        yield
         undo.pop_all()
 
 
 def _check_is_ours(folder: Path) -> None:
-    """Other programs have a tokens.bin or a meta.json too. Ours come with a documents.bin, or with its draft."""
+    """Other programs have a tokens.bin or a meta.json too. Ours come with a documents.bin, which is put there first."""
     is_taken = (folder / "tokens.bin").exists() or (folder / "meta.json").exists()
-    if is_taken and not any(folder.glob("documents.bin*")):
+    if is_taken and not (folder / "documents.bin").exists():
         raise Refusal(f"{folder} holds files that are no corpus of ours: move it, or change out_dir")
 
 
@@ -170,9 +168,9 @@ def _write(
     stop_ids: Collection[int],
     row_length: int,
     vocab_size: int,
-    drafts: dict[str, Path],
+    draft: Path,
 ) -> str:
-    """Fill the drafts of tokens.bin and documents.bin, and return the report. A row that has no key is left out."""
+    """Write tokens.bin and documents.bin into `draft`, and return the report. A row that has no key is left out."""
     counts: Counter[str] = Counter()
     entries = array.array("q")
 
@@ -200,8 +198,9 @@ def _write(
             if not is_shown_whole(tokenizer, conversation):
                 counts["unshown"] += 1
 
-    write_synced(drafts["tokens.bin"], token_bytes())
-    write_synced(drafts["documents.bin"], [np.array(entries, dtype="<i8").tobytes()])
+    with (draft / "tokens.bin").open("wb") as file:
+        file.writelines(token_bytes())
+    (draft / "documents.bin").write_bytes(np.array(entries, dtype="<i8").tobytes())
     report = _report(source, counts, row_length)
     if not keys:
         raise Refusal(f"{source.path}: {ALL_TESTED}")

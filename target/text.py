@@ -58,6 +58,7 @@ class Detokenizer:
 
     The pieces add up to `tokenizer.decode`, with one exception. Under byte fallback, one stray byte makes `decode`
     replace the whole characters next to it as well. Here they stay, since they may have been shown already.
+    `tokenizers.decoders.DecodeStream` raises an error on such a text.
     """
 
     def __init__(self, target: TargetInfo) -> None:
