@@ -1,4 +1,4 @@
-"""Writing a file or a folder in one piece, and reading shards."""
+"""Writing a file or a folder in one piece, reading shards, and the files of kept states."""
 
 import json
 
@@ -11,6 +11,7 @@ from checkpoint.files import read_weights
 from common.files import replacing
 from common.messages import Refusal
 from target import Target
+from target.kept import KeptStates
 
 
 def texts(folder):
@@ -46,3 +47,23 @@ def test_shards_are_read_whole_and_a_missing_one_is_named(tmp_path):
     (tmp_path / "part1.safetensors").unlink()
     with pytest.raises(Refusal, match="part1.safetensors"):
         read_weights(tmp_path)
+
+
+def test_kept_states_are_shared_by_ranks_within_a_limit_and_outlast_a_stop(tmp_path):
+    target = Target.from_pretrained(save_target(tmp_path / "target"))
+
+    def opened(rank):
+        return KeptStates(tmp_path / "kept", target, [0], 1.5 * 8 * width * 4 / 2**30, rank)  # room for one document
+
+    width = 2 * target.config.hidden_size
+    first, second = list(range(9)), list(range(1, 10))
+    states = torch.randn(9, width)
+    opened(0).folder.mkdir(parents=True)
+    (opened(0).folder / "rank0.bin").write_bytes(b"as an earlier release kept them")
+    opened(0).add(first, states)
+    opened(1).add(first, -states)
+    opened(0).add(second, states)
+    assert torch.equal(opened(1).get(first)[:8], states[:8]) and opened(1).get(second) is None
+    [file] = [path for path in (tmp_path / "kept").rglob("*") if path.is_file()]
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    assert opened(0).get(first) is None
