@@ -108,7 +108,7 @@ def test_a_run_with_kept_states_resumes_bit_for_bit(script, laptop, tmp_path, mo
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
         patched.setattr(Run, "record", record_and_stop)
         run(script(), laptop, **given, out_dir=tmp_path / "broken")
-    assert list((tmp_path / "broken/kept").rglob("*.bin"))  # states that are made again would round differently
+    assert list((tmp_path / "broken/kept").rglob("*.safetensors"))  # states that are made again would round differently
     run(script(), out_dir=tmp_path / "broken", init_from="resume")
     torch.testing.assert_close(state(tmp_path / "broken"), state(tmp_path / "whole"), atol=0, rtol=0)
     assert not (tmp_path / "broken/kept").exists()

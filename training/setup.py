@@ -113,7 +113,7 @@ def drop_kept_states(target: Target, settings: Settings, ranks: Ranks) -> None:
     target.kept = None
     ranks.wait()
     if ranks.rank == 0:
-        for file in Path(settings.out_dir).glob("kept/*/rank*.bin"):
+        for file in Path(settings.out_dir).glob("kept/*/rank[0-9]*"):
             shutil.rmtree(file.parent, ignore_errors=True)
     ranks.wait()
 
