@@ -24,6 +24,7 @@ from tqdm import tqdm
 import configurator
 from checkpoint.folder import mark, refuse_to_replace
 from checkpoint.locate import default_drafter
+from common.devices import pick_device
 from common.files import write_private
 from common.messages import Refusal
 from configurator import Settings
@@ -33,7 +34,7 @@ from evaluation.peers import check_build, llama_cpp_contenders, python_contender
 from evaluation.prompts import Question, draw_prompts
 from evaluation.replay import Recording, as_served, takes_budget, write_answers
 from evaluation.report import describe_code, describe_machine, print_results
-from evaluation.settings import FIXED_TREES, check_cutoffs_are_used, check_template_takes, refuse_unused
+from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
 from evaluation.tables import SERVED, STREAK, Replays, prompt_rows, speed_tables, tau_tables
 from evaluation.timing import Contender, Timing, compare_texts, time_rounds, warm_up
 from model import Drafter, load_models
@@ -91,7 +92,7 @@ def chosen_methods() -> list[str]:
     return [name for name in METHODS if name in names]
 
 
-def check_settings(settings: Settings) -> None:
+def check_settings() -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
     chosen_methods()  # refuses an unknown one before any model is loaded
     for budget in as_list(tree_budget):
@@ -105,17 +106,25 @@ def check_settings(settings: Settings) -> None:
     if llama_cpp:
         check_build(llama_cpp)
 
-    check_cutoffs_are_used(settings)
+
+def unused_settings(settings: Settings) -> dict[str, str]:
+    """The settings that others switch off, each with the reason."""
+    unused = unused_cutoffs(settings)
     if data is None:
-        refuse_unused(settings, "fields categories", "data is not given")
+        unused |= dict.fromkeys(("fields", "categories"), "data is not given")
     if turns == 1:
-        refuse_unused(settings, "system", "turns is 1")
-    if set(chosen_methods()) <= FIXED_TREES:
-        refuse_unused(settings, "tree_budget tau_budget", "none of the methods takes a budget")
+        unused["system"] = "turns is 1"
     if not timed:
-        refuse_unused(settings, "baselines llama_cpp" if baselines else "llama_cpp", "timed is False")
+        unused["llama_cpp"] = "timed is False"
+    if not timed and baselines:
+        unused["baselines"] = "timed is False"
     if not timed and turns == 1:
-        refuse_unused(settings, "tree_budget", "timed is False, and replays take tau_budget")
+        unused["tree_budget"] = "timed is False, and replays take tau_budget"
+    if not timed and turns == 1 and compile:
+        unused["compile"] = "timed is False, and it changes only the speed"
+    if set(chosen_methods()) <= FIXED_TREES:
+        unused |= dict.fromkeys(("tree_budget", "tau_budget"), "none of the methods takes a budget")
+    return unused
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -217,7 +226,9 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
 
 
 def main(settings: Settings) -> None:
-    check_settings(settings)
+    check_settings()
+    chosen_device = pick_device(device)
+    settings.refuse_unused(unused_settings(settings) | unused_speedups(settings, chosen_device))
     refuse_to_replace(Path(out_dir), "bench.json")
     results = describe_code()  # now, as the checkout may be edited during the run
 
@@ -226,7 +237,7 @@ def main(settings: Settings) -> None:
     questions = [question for question, _ in drawn]
     groups = [its_groups for _, its_groups in drawn]
     folders = (settings.drafter or default_drafter(out_dir)).split(",")
-    target, loaded = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
+    target, loaded = load_models(folders, settings.target, str(chosen_device), dtype, compile, graphs, kernel)
     drafters = dict(zip(folders, loaded, strict=True))
     check_template_takes(settings, target.tokenizer)
     prompt_ids = []

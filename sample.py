@@ -19,12 +19,13 @@ from typing import Any
 
 import configurator
 from checkpoint.locate import default_drafter
+from common.devices import pick_device
 from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
 from data.files import NOT_UTF8
 from data.render import encode_prompt, parse_answer
 from ddtree import check_budget, generate, needs_drafter
-from evaluation.settings import FIXED_TREES, check_cutoffs_are_used, check_template_takes, refuse_unused
+from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
 from model import load_models
 from target import Target, stream_text
 from target.sampling import check_sampling
@@ -63,7 +64,10 @@ MAX_PROMPT = 16_000_000  # characters, or some four million tokens
 
 
 def main(settings: Settings) -> None:
-    check_settings(settings)
+    check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
+    check_budget(tree_budget)
+    chosen_device = pick_device(device)
+    settings.refuse_unused(unused_settings(settings) | unused_speedups(settings, chosen_device))
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     messages = [] if system is None else [{"role": "system", "content": checked(system, "system")}]
@@ -72,7 +76,7 @@ def main(settings: Settings) -> None:
     folders = []
     if needs_drafter(method) or not settings.target:  # a drafter also names its target
         folders = [settings.drafter or default_drafter(out_dir)]
-    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
+    target, drafters = load_models(folders, settings.target, str(chosen_device), dtype, compile, graphs, kernel)
     check_template_takes(settings, target.tokenizer)
     drafter = drafters[0] if needs_drafter(method) else None
     options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
@@ -87,20 +91,20 @@ def main(settings: Settings) -> None:
         messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
 
 
-def check_settings(settings: Settings) -> None:
-    check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
-    check_cutoffs_are_used(settings)
-    check_budget(tree_budget)
+def unused_settings(settings: Settings) -> dict[str, str]:
+    """The settings that others switch off, each with the reason."""
+    unused = unused_cutoffs(settings)
     if method in FIXED_TREES:
-        refuse_unused(settings, "tree_budget", f"method {method} takes no budget")
+        unused["tree_budget"] = f"method {method} takes no budget"
     if not needs_drafter(method):
-        refuse_unused(settings, "block_size", f"method {method} uses no drafter")
-    if not needs_drafter(method) and settings.target:
-        refuse_unused(settings, "drafter out_dir", f"method {method} uses no drafter, and target is given")
+        unused["block_size"] = f"method {method} uses no drafter"
     if settings.drafter:
-        refuse_unused(settings, "out_dir", "drafter is given")
+        unused["out_dir"] = "drafter is given"
+    if not needs_drafter(method) and settings.target:
+        unused |= dict.fromkeys(("drafter", "out_dir"), f"method {method} uses no drafter, and target is given")
     if prompt is not None:
-        refuse_unused(settings, "prompt_file", "prompt is given")
+        unused["prompt_file"] = "prompt is given"
+    return unused
 
 
 def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:

@@ -1,5 +1,6 @@
 """A setting that is given to sample.py or bench.py either takes effect or is refused."""
 
+import torch
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common.messages import Refusal
@@ -10,23 +11,31 @@ from target.sampling import COLDEST
 FIXED_TREES = {"plain", "chain"}  # the methods that take no budget
 
 
-def refuse_unused(settings: Settings, names: str, because: str) -> None:
-    """Refuse the first of these settings, with spaces between them, that a flag or a config file has given."""
-    for name in names.split():
-        if settings.given(name) and getattr(settings, name) is not None:
-            raise Refusal(f"{name} has no effect, as {because}: change that, or leave {name} out")
-
-
-def check_cutoffs_are_used(settings: Settings) -> None:
+def unused_cutoffs(settings: Settings) -> dict[str, str]:
+    """For `Settings.refuse_unused`: each setting that nothing would read, with the reason."""
     if settings.temperature < COLDEST:
-        refuse_unused(settings, "top_k top_p min_p", "temperature is 0, which is greedy")
+        return dict.fromkeys(("top_k", "top_p", "min_p"), "temperature is 0, which is greedy")
+    return {}
+
+
+def unused_speedups(settings: Settings, device: torch.device) -> dict[str, str]:
+    """Likewise. `--kernel=False` is accepted on any device, so that one command runs everywhere."""
+    unused = {}
+    if settings.kernel and device.type != "cpu":
+        unused["kernel"] = f"the device is {device.type}, and the kernel is for CPUs"
+    elif settings.kernel and settings.compile:
+        unused["kernel"] = "compile is on, and takes the kernel's place"
+    if device.type != "cuda":
+        unused["graphs"] = f"the device is {device.type}, and graphs are CUDA's"
+    return unused
 
 
 def check_template_takes(settings: Settings, tokenizer: Tokenizer) -> None:
-    """Of `thinking` and `system`."""
+    """Refuse a `thinking` or a `system` that the chat template would leave out of the prompt."""
     style = style_of(tokenizer)
     always_thinks = style.opens_thought(render(tokenizer, {"messages": [ANY_PROMPT]}))
-    if not style.has_thinking_switch and settings.thinking != always_thinks:
-        refuse_unused(settings, "thinking", "the target's chat template has no switch for it")
-    if not is_shown_whole(tokenizer, {"messages": [{"role": "system", "content": MARK}]}):
-        refuse_unused(settings, "system", "the target's chat template ignores a system prompt")
+    if settings.given("thinking") and not style.has_thinking_switch and settings.thinking != always_thinks:
+        raise Refusal("thinking has no effect, as the target's chat template has no switch for it: leave it out")
+    with_system = {"messages": [{"role": "system", "content": MARK}]}
+    if settings.system is not None and not is_shown_whole(tokenizer, with_system):
+        raise Refusal("system has no effect, as the target's chat template ignores a system prompt: leave it out")

@@ -3,6 +3,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from scripts import ROOT, downloaded, run
 from tiny import greedy, random_drafter, save_target
 
@@ -109,6 +110,16 @@ def test_a_system_prompt_that_the_template_ignores_is_refused(target, tmp_path):
         run("sample.py", prompt="hi", system="Be brief.")
 
 
+@pytest.mark.parametrize("device, flags", [("cuda", {}), ("cpu", dict(compile=True))])
+def test_the_kernel_is_refused_where_it_cannot_run_but_can_always_be_turned_off(device, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.devices.pick_device", lambda _: torch.device(device))
+    (tmp_path / "off.py").write_text("kernel = False")
+    with pytest.raises(SystemExit, match="--kernel would have no effect"):
+        run("sample.py", str(tmp_path / "off.py"), kernel=True, **flags)
+    with pytest.raises(SystemExit, match="the prompt is empty"):  # which is checked later
+        run("sample.py", kernel=False, prompt=" ", **flags)
+
+
 def test_gguf_and_mlx_are_refused_by_name(target, tmp_path):
     (tmp_path / "download").mkdir()
     for name in ("download/small.gguf", "sha256-0"):
@@ -160,19 +171,26 @@ def test_with_no_drafter_in_out_the_bundled_one_is_used(tmp_path, capsys, monkey
         ("sample.py", dict(prompt="x", target="wider"), "another target"),
         ("sample.py", dict(prompt="x", temperture=1), "Did you mean temperature"),
         ("sample.py", dict(prompt="x", tree_budget=-1), "tree_budget"),
-        ("sample.py", dict(prompt="x", top_k=5), "top_k has no effect"),
-        ("sample.py", dict(prompt="x", method="chain", tree_budget=4), "tree_budget has no effect"),
-        ("sample.py", dict(prompt="x", method="lookup", block_size=4), "block_size has no effect"),
-        ("sample.py", dict(prompt="x", method="plain", target="target", drafter="out"), "drafter has no effect"),
-        ("sample.py", dict(prompt="x", drafter="out", out_dir="other"), "out_dir has no effect"),
-        ("sample.py", dict(prompt="x", prompt_file="a.txt"), "prompt_file has no effect"),
+        ("sample.py", dict(prompt="x", top_k=5), "--top_k would have no effect"),
+        ("sample.py", dict(prompt="x", method="chain", tree_budget=4), "--tree_budget would have no effect"),
+        ("sample.py", dict(prompt="x", method="lookup", block_size=4), "--block_size would have no effect"),
+        (
+            "sample.py",
+            dict(prompt="x", method="plain", target="target", drafter="out"),
+            "--drafter would have no effect",
+        ),
+        ("sample.py", dict(prompt="x", drafter="out", out_dir="other"), "--out_dir would have no effect"),
+        ("sample.py", dict(prompt="x", prompt_file="a.txt"), "--prompt_file would have no effect"),
         ("sample.py", dict(prompt="x", thinking=True), "thinking has no effect"),
-        ("bench.py", dict(top_p=0.5), "top_p has no effect"),
-        ("bench.py", dict(categories="chat"), "categories has no effect"),
+        ("sample.py", dict(prompt="x", device="cpu", graphs=False), "--graphs would have no effect"),
+        ("bench.py", dict(device="cpu", graphs=False), "--graphs would have no effect"),
+        ("bench.py", dict(timed=False, compile=True), "--compile would have no effect"),
+        ("bench.py", dict(top_p=0.5), "--top_p would have no effect"),
+        ("bench.py", dict(categories="chat"), "--categories would have no effect"),
         ("bench.py", dict(data=ROOT / "tests/stored/v1/prompts.json", categories="chat"), "the category chat"),
-        ("bench.py", dict(system="Be brief."), "system has no effect"),
-        ("bench.py", dict(timed=False, tree_budget=4), "tree_budget has no effect"),
-        ("bench.py", dict(methods="plain,chain", tau_budget=4), "tau_budget has no effect"),
+        ("bench.py", dict(system="Be brief."), "--system would have no effect"),
+        ("bench.py", dict(timed=False, tree_budget=4), "--tree_budget would have no effect"),
+        ("bench.py", dict(methods="plain,chain", tau_budget=4), "--tau_budget would have no effect"),
         ("bench.py", dict(data="nowhere.jsonl"), "nowhere.jsonl"),
         ("bench.py", dict(prompts=0), "nothing to measure"),
         ("bench.py", dict(llama_cpp="nowhere"), "give a checkout of llama.cpp"),
