@@ -8,7 +8,7 @@ python bench.py --timed=False --data=chat.jsonl,maths.jsonl --tau_budget=[4,16,6
 python bench.py --turns=5 --system="$(cat manual.txt)"     # also a conversation: each turn's time to its first token
 
 First every decoder answers every prompt against the clock. Then each method of ddtree.py's table is replayed along
-those answers, for tau. The tables are printed, and go into bench.json with each prompt's rounds and times.
+those answers, for tau. Two tables are printed, speed and tau. bench.json has the rest, down to each prompt's rounds.
 """
 
 import json
@@ -29,13 +29,13 @@ from common.files import write_private
 from common.messages import Refusal
 from configurator import Settings
 from data.render import encode_prompt, parse_answer
-from ddtree import METHODS, check_budget, generate, method_class, needs_drafter
+from ddtree import METHODS, check_budget, generate, needs_drafter
 from evaluation.peers import check_build, llama_cpp_contenders, python_contenders
 from evaluation.prompts import Question, draw_prompts
-from evaluation.replay import Recording, as_served, takes_budget, write_answers
+from evaluation.replay import Recording, as_served, write_answers
 from evaluation.report import describe_code, describe_machine, print_results
 from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
-from evaluation.tables import SERVED, STREAK, Replays, prompt_rows, speed_tables, tau_tables
+from evaluation.tables import SERVED, Replays, prompt_rows, speed_tables, tau_tables
 from evaluation.timing import Contender, Timing, compare_texts, time_rounds, warm_up
 from model import Drafter, load_models
 from target import Target
@@ -88,7 +88,7 @@ def chosen_methods() -> list[str]:
     """In the table's order."""
     names = [name.strip() for name in methods.split(",")] if methods else list(METHODS)
     for name in names:
-        method_class(name)  # refuses an unknown name
+        needs_drafter(name)  # refuses an unknown name
     return [name for name in METHODS if name in names]
 
 
@@ -143,7 +143,7 @@ def our_contenders(target: Target, drafters: dict[str, Drafter]) -> list[Contend
     for method in chosen_methods():
         its_drafters: dict = drafters if needs_drafter(method) else {None: None}
         for name, drafter in its_drafters.items():
-            budgets = as_list(tree_budget) if takes_budget(target, drafter, method) else [None]
+            budgets = [None] if method in FIXED_TREES else as_list(tree_budget)
             for budget in budgets:
                 its_run = partial(run, drafter, method, 0 if budget is None else budget)
                 contenders.append(Contender(method, its_run, name, budget))
@@ -213,15 +213,13 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
         recording = Recording(drafter, ids, answers[index], max_new_tokens)
         for method in chosen_methods():
             for budget in budgets:
-                if budget == budgets[0] or takes_budget(drafter.target, drafter, method):  # else the rounds stand
+                if budget == budgets[0] or method not in FIXED_TREES:  # else the rounds stand
                     rounds = recording.rounds(drafter, method, budget, temperature, seed + index)
                 replays[budget][method].append(rounds)
 
         served_rounds = recording.rounds(served, "chain", tree_budget=0)
-        streaks = recording.streaks(drafter) or [1]  # an answer of one token has no anchor
         for budget in budgets:
             replays[budget][SERVED].append(served_rounds)
-            replays[budget][STREAK].append(streaks)
     return replays
 
 

@@ -11,7 +11,7 @@ import torch
 
 from common.messages import escape_controls
 from evaluation.scores import table
-from evaluation.tables import ALL_PROMPTS, Row, grouped
+from evaluation.tables import ALL_PROMPTS, BASELINES, SERVED, Row, grouped
 from target import Target
 
 ROOT = Path(__file__).parents[1]
@@ -42,42 +42,70 @@ def describe_machine(target: Target) -> str:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    """bench.json's tables. The intervals of tau, and the differences between methods in each group, stay in there."""
+    """A table of speed and a table of tau. The rest stays in bench.json."""
     has_one_drafter = len({row["drafter"] for row in results["tau"]}) == 1
 
-    def show(title: str, rows: list[Row], without: tuple[str, ...] = ()) -> None:
-        hidden = {*without, "drafter"} if has_one_drafter else set(without)
-        if rows:
-            shown = [_as_cells({key: row[key] for key in row if key not in hidden}) for row in rows]
-            print(f"{escape_controls(title)}\n\n{table(shown)}")
+    def show(title: str, rows: list[Row]) -> None:
+        if has_one_drafter:
+            rows = [{key: value for key, value in row.items() if key != "drafter"} for row in rows]
+        print(f"{title}\n\n{table(rows)}")
 
     print(f"{escape_controls(results['machine'])}. In brackets: 95% intervals over the prompts.\n")
-    speed_titles = {"speed": "Speed with the prompt's pass", "decoding": "Speed of decoding alone"}
-    for section, title in speed_titles.items():
-        for (group, count), rows in grouped(results.get(section, []), "prompts", "n").items():
-            repeats_all_prompts = group != ALL_PROMPTS and count == len(results["prompts"])
-            if not repeats_all_prompts:
-                show(f"{title}: {group} (n = {count})", rows, without=("prompts", "n"))
-    show("A conversation", results.get("turns", []))
-
-    intervals = tuple(key for key in results["tau"][0] if key.endswith(" interval"))
-    show("Tau, at a budget of nodes", results["tau"], without=intervals)
-    overall = [row for row in results["method difference"] if row["prompts"] == ALL_PROMPTS]
-    show("One method's tau minus another's, on all prompts", overall, without=("prompts", "n"))
-    show("One drafter's tau minus another's", results.get("difference", []))
-    show("Share of rounds that accept a node at each depth", [row for row in results["depth"] if "1" in row])
+    if "speed" in results:
+        show("Speed, in tokens a second, with the prompt's pass", _speed_rows(results["speed"]))
+    if "turns" in results:
+        show("A conversation", results["turns"])
+    show("Tau, in tokens a pass of the target", _tau_rows(results))
 
 
-def _as_cells(row: Row) -> Row:
-    """A number and its interval share a cell."""
-    cells = {}
-    for key, value in row.items():
-        interval = row.get(f"{key} interval")
-        if interval:
-            cells[key] = f"{value:.2f} [{interval[0]:.2f}, {interval[1]:.2f}]"
-        elif key == "logit gap":  # too small for two decimals, and shown only where a text differs
-            if value is not None:
-                cells[key] = f"{value:.2g}"
-        elif not key.endswith(" interval"):
-            cells[key] = value
-    return cells
+def _speed_rows(speed: list[Row]) -> list[Row]:
+    """A row for each decoder, with the groups of prompts side by side. The ratios are on all the prompts."""
+    timed = {row["method"] for row in speed}
+    ratios = [f"x {baseline}" for baseline in BASELINES if baseline in timed][:2]
+    rows = []
+    for (method, drafter, budget), by_group in grouped(speed, "method", "drafter", "budget").items():
+        row = {"method": method, "drafter": drafter, "budget": budget}
+        row |= {f"{each['prompts']} ({each['n']})": each["tokens/s"] for each in _without_repeats(by_group)}
+        overall = by_group[-1]
+        row |= {ratio: _with_interval(overall, ratio) for ratio in ratios}
+        if "same text" in overall:
+            row["same text"] = f"{overall['same text']} of {overall['n']}"
+        if overall.get("logit gap") is not None:
+            row["logit gap"] = f"{overall['logit gap']:.2g}"
+        rows.append(row)
+    return rows
+
+
+def _tau_rows(results: dict[str, Any]) -> list[Row]:
+    """A row for each group of prompts, with the methods side by side. The differences are the last method's."""
+    methods = list(dict.fromkeys(row["method"] for row in results["rounds"] if row["method"] != SERVED))
+    last = methods[-1]
+    columns = ["drafter", "budget", "prompts", "n", SERVED, *(method for method in methods if method != "plain")]
+    labels = ("drafter", "budget", "prompts")
+    from_method = grouped(results.get("method difference", []), *labels, "method")
+    from_drafter = grouped(results.get("difference", []), *labels)
+    rows = []
+    for by_group in grouped(results["tau"], "drafter", "budget").values():
+        for taus in _without_repeats(by_group):
+            row = {column: taus[column] for column in columns}
+            place = tuple(taus[label] for label in labels)
+            for difference in from_method[(*place, last)]:
+                key = next(key for key in difference if key.startswith("minus "))
+                row[f"{last} {key}"] = _with_interval(difference, key)
+            for difference in from_drafter[place]:
+                row[f"{last} minus the first drafter's"] = _with_interval(difference, last)
+            rows.append(row)
+    return rows
+
+
+def _without_repeats(by_group: list[Row]) -> list[Row]:
+    """With one file, the row of all the prompts would repeat that file's."""
+    is_one_file = by_group[0]["n"] == by_group[-1]["n"]
+    return [row for row in by_group if not (is_one_file and row["prompts"] == ALL_PROMPTS)]
+
+
+def _with_interval(row: Row, key: str) -> str | float | None:
+    interval = row.get(f"{key} interval")
+    if interval:
+        return f"{row[key]:.2f} [{interval[0]:.2f}, {interval[1]:.2f}]"
+    return row.get(key)

@@ -5,7 +5,6 @@ A number under "key" has its 95% interval under "key interval", unless its group
 
 from collections import defaultdict
 from dataclasses import asdict
-from itertools import combinations
 from statistics import mean
 from typing import Any, TypeVar
 
@@ -22,7 +21,6 @@ Result = TypeVar("Result")
 
 ALL_PROMPTS = "all prompts"
 SERVED = "vLLM, SGLang"  # replayed beside the methods: the chain as those engines run it
-STREAK = "top-8 streak"  # no method, but scored like one: see Recording.streaks
 BASELINES = ("plain", "lookup", "generate", F16, Q8_0)  # what speeds are divided by
 MAX_DEPTH = 16  # in the table of acceptance by depth
 
@@ -141,7 +139,7 @@ def _exactness(answers: list[Timing]) -> Row:
 
 
 def tau_tables(replays: dict[str, Replays], groups: list[list[str]], answers: list[list[int]]) -> dict[str, list[Row]]:
-    """From each drafter's replays. "difference" is between drafters, and "method difference" between methods."""
+    """From each drafter's replays. "difference" is from the first drafter, and "method difference" from one method."""
     members = _members(groups)
     looping = [loops(answer) for answer in answers]
     tables = defaultdict(list)
@@ -154,10 +152,11 @@ def tau_tables(replays: dict[str, Replays], groups: list[list[str]], answers: li
                 unlooped = _on_prompts(by_method, [index for index in indices if not looping[index]])
                 tables["tau"].append(row | _taus(in_group) | _tau_without_loops(unlooped))
                 tables["method difference"] += [row | differences for differences in _method_differences(in_group)]
-            for method, rounds in _without_streaks(by_method).items():
+            for method, rounds in by_method.items():
                 tables["depth"].append(labels | {"method": method} | _shares_by_depth(rounds))
                 tables["rounds"].append(labels | {"method": method, "rounds": rounds})
-    for first, second in combinations(replays, 2):
+    first, *others = replays
+    for second in others:
         differences = _drafter_differences(replays[first], replays[second], members)
         tables["difference"] += [{"drafter": second, "minus": first} | row for row in differences]
     return tables
@@ -169,17 +168,13 @@ def _drafter_differences(first: Replays, second: Replays, members: dict[str, lis
     for budget in first:
         for group, indices in members.items():
             row: Row = {"budget": budget, "prompts": group, "n": len(indices)}
-            of_first = _on_prompts(_without_streaks(first[budget]), indices)
+            of_first = _on_prompts(first[budget], indices)
             of_second = _on_prompts(second[budget], indices)
             for method in of_first:
                 if method == SERVED or needs_drafter(method):
                     row |= _estimate(method, *paired_difference(of_first[method], of_second[method]), len(indices))
             rows.append(row)
     return rows
-
-
-def _without_streaks(by_method: ByMethod) -> ByMethod:
-    return {method: rounds for method, rounds in by_method.items() if method != STREAK}
 
 
 def _taus(by_method: ByMethod) -> Row:
@@ -198,13 +193,15 @@ def _tau_without_loops(unlooped: ByMethod) -> Row:
 
 
 def _method_differences(by_method: ByMethod) -> list[Row]:
-    """A triangle: a row for each method, with a column for each method before it."""
-    rows: dict[str, Row] = {}
-    for first, second in combinations(_without_streaks(by_method), 2):
-        difference = paired_difference(by_method[first], by_method[second])
-        row = rows.setdefault(second, {"method": second})
-        row |= _estimate(f"minus {first}", *difference, len(by_method[first]))
-    return list(rows.values())
+    """Each method's tau minus the baseline's. That is lookup, or without it the first method that guesses at all."""
+    guessing = [method for method in by_method if method != "plain"]
+    baseline = "lookup" if "lookup" in guessing else guessing[0]
+    rows = []
+    for method in guessing:
+        if method != baseline:
+            difference = paired_difference(by_method[baseline], by_method[method])
+            rows.append({"method": method} | _estimate(f"minus {baseline}", *difference, len(by_method[method])))
+    return rows
 
 
 def _shares_by_depth(rounds: list[list[int]]) -> Row:

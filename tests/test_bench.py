@@ -47,6 +47,16 @@ def rows_with(rows, **wanted):
     return [row for row in rows if wanted.items() <= row.items()]
 
 
+def printed_tables(capsys):
+    """Each as a list of rows."""
+    tables = []
+    for paragraph in capsys.readouterr().out.split("\n\n"):
+        if paragraph.startswith("|"):
+            header, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in paragraph.splitlines())
+            tables.append([dict(zip(header, cells, strict=True)) for cells in lines])
+    return tables
+
+
 def plots(monkeypatch, **settings):
     """Each figure that tools.plots saves, by its name."""
     figures = {}
@@ -82,7 +92,10 @@ def test_bench_compares_two_drafters_by_category(target, temperature, tmp_path, 
     assert {"generate", "generate, prompt lookup", *ddtree.METHODS} <= {row["method"] for row in results["speed"]}
     assert [row["prompts"] for row in results["difference"]] == ["set", "set: a", "set: b", "all prompts"]
     assert [row["turn"] for row in results["turns"]] == [1, 2, 3]
-    assert "top-8 streak" in capsys.readouterr().out
+    speed, turns, taus = printed_tables(capsys)
+    assert {row["same text"] for row in rows_with(speed, method="all")} == {"4 of 4"} and len(turns) == 3
+    assert [row["prompts"] for row in rows_with(taus, drafter="second")] == ["set", "set: a", "set: b"]
+    assert taus[-1]["all minus the first drafter's"].startswith(f"{results['difference'][2]['all']:.2f} [")
     for row in results["timings"]:
         assert all(answer["prefill_seconds"] > 0 and answer["decoding_seconds"] > 0 for answer in row["answers"])
 
@@ -91,6 +104,20 @@ def test_bench_compares_two_drafters_by_category(target, temperature, tmp_path, 
             if timed["drafter"] in (replayed["drafter"], None) and timed["budget"] != "auto":
                 assert [answer["rounds"] for answer in timed["answers"]] == replayed["rounds"]
     assert bench(**settings, timed=False)["tau"] == results["tau"]
+
+
+def test_two_tables_are_printed_and_differences_are_from_one_baseline(target, capsys):
+    results = bench(prompts=4, max_new_tokens=12, tree_budget=4, methods="plain,ddtree,lookup,all", baselines=False)
+    speed, taus = printed_tables(capsys)
+    assert [row["method"] for row in speed] == ["plain", "ddtree", "lookup", "all"]
+    for stored in rows_with(results["speed"], method="all"):
+        assert speed[-1][f"{stored['prompts']} ({stored['n']})"] == f"{stored['tokens/s']:.2f}"
+    assert speed[-1]["x lookup"].startswith(f"{stored['x lookup']:.2f} [") and speed[-1]["same text"] == "4 of 4"
+    for row, stored in zip(taus, results["tau"], strict=True):
+        assert (row["prompts"], row["all"]) == (stored["prompts"], f"{stored['all']:.2f}")
+        assert row["all minus lookup"].startswith(f"{stored['all'] - stored['lookup']:.2f}")
+    differences = {key for row in results["method difference"] for key in row if key.startswith("minus")}
+    assert differences == {"minus lookup", "minus lookup interval"}
 
 
 class HalfTree(ddtree.DDTree):
