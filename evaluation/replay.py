@@ -9,7 +9,6 @@ from copy import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ddtree import Tree, make_method, next_tree
@@ -18,7 +17,6 @@ from target import Target
 from target.batch import Batch
 
 ANSWERS_AT_ONCE = 24  # the rows of a batch in write_answers
-ANCHORS_AT_ONCE = 32  # the blocks whose logits are held together in Recording.streaks
 
 
 class Recording:
@@ -55,23 +53,6 @@ class Recording:
         device = drafter.target.device
         in_answer = torch.arange(self.tokens.shape[1])[None] >= len(self.prompt)
         return plain_loss(drafter, self.tapped.to(device), self.last_hidden.to(device), self.tokens, in_answer)
-
-    @torch.no_grad()
-    def streaks(self, drafter: Drafter, best: int = 8) -> list[int]:
-        """For each anchor, 1 + how many slots in a row have the true token among the drafter's `best` guesses."""
-        block_size = drafter.config.block_size
-        tapped = self.tapped.to(drafter.target.device)
-        padded_tokens = F.pad(self.tokens[0], (0, block_size), value=-1)  # no guess is right past the text's end
-        last_place = self.tokens.shape[1] - 1
-        streaks = []
-        for first in range(len(self.prompt), last_place, ANCHORS_AT_ONCE):
-            anchors = torch.arange(first, min(first + ANCHORS_AT_ONCE, last_place))
-            labels = padded_tokens[anchors[:, None] + torch.arange(1, block_size)]  # [anchors, slots]
-            logits = drafter.block_logits(tapped, self.tokens, anchors)
-            guesses = logits.topk(min(best, logits.shape[-1])).indices.cpu()  # [anchors, slots, best]
-            hits = (guesses == labels[..., None]).any(-1)
-            streaks += (1 + hits.cumprod(1).sum(1)).tolist()
-        return streaks
 
     def _states(self, drafter: Drafter, layer_ids: Sequence[int]) -> Tensor:
         """The target's states [T, K*H] at the layers that a method asks for, which need not be the drafter's."""
