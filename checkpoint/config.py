@@ -1,7 +1,7 @@
 """The drafter's shape, and how config.json spells it."""
 
 import math
-from dataclasses import MISSING, asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from typing import Any
 
 from checkpoint.engines import FULL, SLIDING, served_top_k, translate
@@ -34,6 +34,7 @@ class DrafterConfig(Config):
     codebook_mlp: int = 0  # the width of the MLPs that add to the selector's tables in training; 0 once it is saved
     target: str | None = None  # the model that it was trained for: where it was, and what it is
     target_identity: str | None = None
+    trained_on: dict | None = field(default=None, compare=False)  # see evaluation/acceptance.py; no part of the shape
 
     def __post_init__(self) -> None:
         if self.is_causal is None and set(self.layer_types) == {SLIDING}:  # the same thing, but llama.cpp must be told
@@ -96,7 +97,7 @@ class DrafterConfig(Config):
             del borrowed["target_layer_ids"]
         if borrowed["vocab_size"] == self.vocab_size and self.mask_token_id not in _reserved_tokens(target):
             del borrowed["mask_token_id"]
-        return replace(self, **borrowed)
+        return replace(self, **borrowed, trained_on=None)
 
     def with_embedding_scale(self, target: TargetInfo) -> "DrafterConfig":
         """Settle a scale that config.json leaves unstated.
@@ -161,7 +162,7 @@ class DrafterConfig(Config):
 
         nested = take("target_layer_ids", "mask_token_id") | {"block_size": self.block_size}
         nested |= {key: value for key, value in take(*SCALE_KEYS).items() if value not in (None, 1.0, UNSTATED)}
-        ours = {"format": FORMAT} | _without_none(take("target", "target_identity", "shortlist"))
+        ours = {"format": FORMAT} | _without_none(take("target", "target_identity", "shortlist", "trained_on"))
         ours |= {key: value for key, value in take("codebook_mlp").items() if value}
         dflash2 = take(*DFLASH2_KEYS)
         if self.selector_rank:
