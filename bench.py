@@ -9,6 +9,7 @@ python bench.py --turns=5 --system="$(cat manual.txt)"     # also a conversation
 
 First every decoder answers every prompt against the clock. Then each method of ddtree.py's table is replayed along
 those answers, for tau. Two tables are printed, speed and tau. bench.json has the rest, down to each prompt's rounds.
+If a drafter does badly, a few lines then say where, and what differs from its training.
 """
 
 import json
@@ -26,10 +27,11 @@ from checkpoint.folder import mark, refuse_to_replace
 from checkpoint.locate import default_drafter
 from common.devices import pick_device
 from common.files import write_private
-from common.messages import Refusal
+from common.messages import Refusal, escape_controls, say
 from configurator import Settings
 from data.render import encode_prompt, parse_answer
 from ddtree import METHODS, check_budget, generate, needs_drafter
+from evaluation.acceptance import TextAlone, Trial, beside_lookup, explain_low_tau, own_tree
 from evaluation.peers import check_build, llama_cpp_contenders, python_contenders
 from evaluation.prompts import Question, draw_prompts
 from evaluation.replay import Recording, as_served, write_answers
@@ -204,11 +206,13 @@ def measure_turns(target: Target, drafter: Drafter, questions: list[Question]) -
 # Tau
 
 
-def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int]]) -> Replays:
-    """The rounds that each method would take to write each answer, at each budget."""
+def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int]]) -> tuple[Replays, list[list[int]]]:
+    """The rounds that each method would take to write each answer, at each budget. And those of `own_tree`."""
     budgets = as_list(tau_budget)
     served = as_served(drafter)
     replays: Replays = {budget: defaultdict(list) for budget in budgets}
+    own_method, own_budget = own_tree(drafter)
+    own_rounds = []
     for index, ids in enumerate(tqdm(prompt_ids, "replaying", leave=False)):
         recording = Recording(drafter, ids, answers[index], max_new_tokens)
         for method in chosen_methods():
@@ -220,7 +224,26 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
         served_rounds = recording.rounds(served, "chain", tree_budget=0)
         for budget in budgets:
             replays[budget][SERVED].append(served_rounds)
-    return replays
+        if own_method in chosen_methods() and own_budget in budgets:
+            own_rounds.append(replays[own_budget][own_method][index])
+        else:
+            own_rounds.append(recording.rounds(drafter, own_method, own_budget, temperature, seed + index))
+    return replays, own_rounds
+
+
+def remarks_on(drafter: Drafter, replays: Replays, trials: list[Trial]) -> list[str]:
+    """Where the drafter adds nothing to lookup, and why its tau may be low."""
+    remarks = []
+    if "all" in chosen_methods():
+        budget = max(replays)
+        alone = []
+        for index, trial in enumerate(trials):
+            text = TextAlone(trial.prompt, trial.answer, max_new_tokens)
+            alone.append(text.rounds(drafter, "lookup", budget, temperature, seed + index))
+        remarks += beside_lookup([trial.group for trial in trials], replays[budget]["all"], alone)
+    if any(map(needs_drafter, chosen_methods())):
+        remarks += explain_low_tau(drafter, trials, temperature)
+    return remarks
 
 
 def main(settings: Settings) -> None:
@@ -255,12 +278,24 @@ def main(settings: Settings) -> None:
         results["turns"] = measure_turns(target, loaded[-1], questions)
 
     # Tau, along those answers
-    replays = {name: replay(drafter, prompt_ids, answers) for name, drafter in drafters.items()}
+    replays = {}
+    own_rounds = {}
+    for name, drafter in drafters.items():
+        replays[name], own_rounds[name] = replay(drafter, prompt_ids, answers)
     results |= tau_tables(replays, groups, answers)
     results["prompts"] = prompt_rows(prompt_ids, groups, answers)
 
     write_private(Path(out_dir, "bench.json"), json.dumps(results, indent=1))
     print_results(results)
+
+    # What is amiss, if anything. It quotes prompts, so it is not stored.
+    files = [its_groups[0] for its_groups in groups]
+    last_words = [question.last_words() for question in questions]
+    for name, drafter in drafters.items():
+        trials = list(map(Trial, files, last_words, prompt_ids, answers, own_rounds[name]))
+        remarks = remarks_on(drafter, replays[name], trials)
+        if remarks:
+            say("\n  ".join([f"{escape_controls(name)}:", *remarks]))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ On a terminal, the colour changes with each pass of the target.
 """
 
 import io
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -25,8 +26,10 @@ from configurator import Settings
 from data.files import NOT_UTF8
 from data.render import encode_prompt, parse_answer
 from ddtree import check_budget, generate, needs_drafter
+from evaluation.acceptance import USUAL_BUDGET, TextAlone, adds_nothing
+from evaluation.scores import tau
 from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
-from model import load_models
+from model import Drafter, load_models
 from target import Target, stream_text
 from target.sampling import check_sampling
 
@@ -80,14 +83,21 @@ def main(settings: Settings) -> None:
     check_template_takes(settings, target.tokenizer)
     drafter = drafters[0] if needs_drafter(method) else None
     options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)
-    options |= dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    options |= dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     warm_up = target.tokenizer.encode(EXAMPLE)[:8]
     list(generate(target, drafter, warm_up, 3, **options))  # so that set-up is not timed
 
     for turn in user_turns(first_prompt):
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking, max_length=target.max_length)
-        answer = show(target, generate(target, drafter, ids, max_new_tokens, stop_strings=stop_strings, **options))
+        its_seed = random.getrandbits(63) if seed is None else seed
+        rounds = generate(target, drafter, ids, max_new_tokens, stop_strings=stop_strings, seed=its_seed, **options)
+        answer, gains, seconds = show(target, rounds)
+        report = f"{len(answer)} tokens in {len(gains)} passes: tau {len(answer) / max(len(gains), 1):.2f}"
+        report += f", {len(answer) / seconds:.1f} tokens/s"
+        if drafter and method == "all" and answer:
+            report += beside_lookup(drafter, ids, answer, gains, its_seed)
+        say(report)
         messages.append(parse_answer(target.tokenizer, ids, answer, target.stop_ids))
 
 
@@ -107,8 +117,8 @@ def unused_settings(settings: Settings) -> dict[str, str]:
     return unused
 
 
-def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:
-    """Print the answer as it comes, and then its speed. Returns its tokens."""
+def show(target: Target, rounds: Iterator[list[int]]) -> tuple[list[int], list[int], float]:
+    """Print the answer as it comes. Returns its tokens, how many of them each pass gained, and the seconds."""
     start = time.perf_counter()
     to_print, to_count = tee(rounds)
     for piece, colour in zip(stream_text(target, to_print), cycle(COLOURS)):
@@ -120,9 +130,16 @@ def show(target: Target, rounds: Iterator[list[int]]) -> list[int]:
 
     passes = list(to_count)
     answer = [token for tokens in passes for token in tokens]
-    tau = len(answer) / max(len(passes), 1)
-    say(f"{len(answer)} tokens in {len(passes)} passes: tau {tau:.2f}, {len(answer) / seconds:.1f} tokens/s")
-    return answer
+    return answer, [len(tokens) for tokens in passes], seconds
+
+
+def beside_lookup(drafter: Drafter, prompt: list[int], answer: list[int], gains: list[int], seed: int) -> str:
+    """A remark, if lookup alone would have done as well. Its trees are replayed along the answer, with no model."""
+    budget = tree_budget if isinstance(tree_budget, int) else USUAL_BUDGET
+    alone = TextAlone(prompt, answer, max_new_tokens).rounds(drafter, "lookup", budget, temperature, seed)
+    if not adds_nothing([gains], [alone]):
+        return ""
+    return f". The drafter adds nothing here: lookup alone, at {budget} nodes, has a tau of {tau([alone]):.2f}"
 
 
 def read_first_prompt() -> str | None:

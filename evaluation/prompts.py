@@ -69,6 +69,10 @@ class Question(NamedTuple):
             return [self.conversation["text"]]
         return [message["content"] for message in self.conversation["messages"] if message["role"] == "user"]
 
+    def last_words(self) -> str:
+        """The text that the answer follows."""
+        return self.messages[-1]["content"] if self.messages else self.conversation.get("text", "")
+
     def encode(self, tokenizer: Tokenizer, thinking: bool = False, max_length: int = sys.maxsize) -> list[int]:
         """The prompt's tokens. Plain text is all prompt."""
         asked = self.conversation | {"messages": self.messages, "thinking": thinking}
