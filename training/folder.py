@@ -105,12 +105,14 @@ def clear_run(out: Path) -> None:
     remove_saves(out)
 
 
-def export_drafter(out: Path, drafter: Drafter) -> None:
+def export_drafter(out: Path, drafter: Drafter, trained_on: dict) -> None:
     """Write out/drafter. The path of a local target goes beside that folder, and not into its config.json."""
     config = drafter.config
+    exported = replace(config, trained_on=trained_on)
     if config.target and Path(config.target).is_absolute():
         write_private(out / TARGET_PATH, config.target)
-        drafter.config = replace(config, target=None)
+        exported = replace(exported, target=None)
+    drafter.config = exported
     try:
         drafter.save_pretrained(out / DRAFTER, torch.bfloat16, overwrite=True)
     finally:

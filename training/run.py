@@ -15,6 +15,7 @@ from common.devices import release_memory
 from common.messages import Refusal, say
 from configurator import Settings
 from data.pack import Corpus, Row
+from evaluation.acceptance import training_record
 from evaluation.scores import tau
 from model import Drafter
 from training.evaluate import Evaluator, given_prompts, held_out_prompts, is_clearly_worse
@@ -177,7 +178,14 @@ class Run:
         self.progress.best_tau = score
         self.progress.engine_tau = None
         if self.ranks.rank == 0:
-            export_drafter(self.out, self.drafter)
+            export_drafter(self.out, self.drafter, self.trained_on())
+
+    def trained_on(self) -> dict[str, Any]:
+        """The exported drafter's record. The temperature is known only of answers that the target wrote here."""
+        settings = self.settings
+        temperature = settings.temperature if any(self.out.glob("conversations/*.jsonl")) else None
+        tokenizer = self.drafter.target.tokenizer
+        return training_record(tokenizer, self.corpus, temperature, self.progress.best_tau, settings.tree_budget)
 
     def record_engine_tau(self, score: float) -> None:
         """For the exported drafter's model card."""
@@ -259,7 +267,7 @@ class Run:
         target_has_moved = exported.config != config
         if self.ranks.rank == 0 and (target_has_moved or has_drafter_on_top(self.out)):
             exported = Drafter.from_pretrained(self.out, self.drafter.target, config, torch.bfloat16)
-            export_drafter(self.out, exported)
+            export_drafter(self.out, exported, self.trained_on())
 
     def interrupt(self) -> None:
         """Save with no evaluation: there may be little time, and a resumed run must equal an unbroken one."""
