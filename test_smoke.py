@@ -1,8 +1,8 @@
-"""The whole story on a tiny random model, offline: write data, train on two ranks, sample, benchmark."""
+"""config/ddtree.py on a tiny random model, offline: write data, train on two ranks, sample, benchmark."""
 
 import json
 
-from scripts import TINY, log, run, torchrun
+from scripts import log, run, torchrun
 from tiny import greedy, save_target
 
 from data import read_conversations
@@ -11,6 +11,13 @@ from ddtree import generate
 from model import Drafter
 from target import Target
 
+# Only the recipe's sizes are made small. Its layers, losses, noise and optimiser are those of the real run.
+SMALL = dict(
+    conversations=12, max_new_tokens=24, target_layer_ids=[0, 1, 2], mask_token_id=None, sliding_window=16,
+    block_size=4, max_anchors=32, row_length=96, rows_per_step=2, epochs=40, eval_interval=1000, eval_prompts=2,
+    eval_tokens=24,
+)  # fmt: skip
+
 
 def test_the_whole_story(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -18,9 +25,9 @@ def test_the_whole_story(tmp_path, monkeypatch, capsys):
     save_target("target", "qwen3_5")  # Qwen3.6 in miniature, recurrent layers and all
 
     # The target invents prompts and answers them, and two ranks train a drafter on that.
-    recipe = dict(conversations=12, max_new_tokens=24, rows_per_step=2, max_anchors=32, chunk_anchors=32, max_iters=120)
-    torchrun(1, 2, target="target", **TINY | recipe | dict(learning_rate=1e-2, eval_interval=120, eval_tokens=24))
-    assert log(tmp_path / "out")[-1]["accuracy"][0] > 0.1
+    torchrun(1, 2, "config/ddtree.py", target="target", device="cpu", dtype="float32", **SMALL)
+    last = log(tmp_path / "out")[-1]
+    assert last["accuracy"][0] > 0.1 and last["kl"] > 0 and last["cap"] > 0
 
     # The drafter saves passes, and the text is the target's own.
     target = Target.from_pretrained("target", "cpu")

@@ -10,28 +10,36 @@ the best drafter so far, ready for sample.py, vLLM and SGLang. The rest of out_d
 """
 
 import math
+import time
+from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import configurator
-from common.messages import say
+from common.devices import release_memory
+from common.messages import Refusal, say
 from configurator import Settings
-from data.pack import Corpus
-from model import Recipe
+from data.pack import Corpus, Row
+from model import Drafter, Recipe
 from target import Target
-from training.folder import open_folder
+from training.divergence import is_sound, not_finite
+from training.evaluate import Evaluator, given_prompts, held_out_prompts
+from training.export import check_exported, export_step, keeps_up
+from training.folder import clear_run, open_folder
+from training.log import Log
 from training.optimizer import Optimizer
 from training.prepare import prepare_data, preview
-from training.ranks import Ranks
-from training.report import announce, conclude
-from training.run import Run
+from training.ranks import Ranks, caught_signals
+from training.report import Trained, announce, conclude
 from training.settings import check_settings, unused_settings
 from training.setup import check_inputs, drop_kept_states, keep_states, load_target, trial_run
 from training.shape import adopt_shape, build_drafter
-from training.state import Progress, saved_settings
+from training.state import Progress, load_state, save_progress, save_state, saved_settings
 
 # the run
 target = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a hub name or a folder
@@ -62,6 +70,7 @@ block_size: int | None = 16  # the anchor and its slots
 layers = 5  # transformer layers
 sliding_layers = 0  # how many of them, from the first, see only a window and are causal in the block
 sliding_window = 2048  # in tokens
+is_causal: bool | None = None  # in the block, for all layers, as llama.cpp needs; None goes by sliding_layers
 target_layer_ids: list[int] | None = None  # whose outputs make the context, up to -2; None spreads five evenly
 mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = None  # the width of the MLP; None is the target's
@@ -99,6 +108,7 @@ epochs = 6.0  # the length of the run, unless one of the next two is set
 max_iters: int | None = None  # the length in steps
 max_minutes: float | None = None  # the length in minutes of steps; with max_iters, whichever ends first
 # evaluation
+log_interval = 5  # steps between the lines of losses in log.jsonl
 eval_interval: int | None = None  # steps between evaluations, each with a checkpoint; by default a tenth of the run
 eval_data: str | None = None  # prompts like those that you will serve; by default held-out ones of the data
 eval_prompts = 32  # how many
@@ -106,6 +116,10 @@ eval_tokens = 128  # the length of their answers
 tree_budget = 16  # nodes, for the held-out tau of the tree
 export = "best"  # the step to export: last, or best, which is the latest unless an earlier one is clearly better
 wandb_project: str | None = None  # also log there; needs the wandb extra
+
+EVALUATIONS = 10  # in a run, unless eval_interval is given
+MAX_SKIPPED = 3  # steps in a row whose gradient is not finite, which end the run
+IDLE_ROW = Row(torch.zeros(1, 2, dtype=torch.long), torch.zeros(1, 2, dtype=torch.bool), torch.tensor([2]))  # no loss
 
 
 def main(settings: Settings) -> None:
@@ -134,52 +148,210 @@ def main(settings: Settings) -> None:
         say(corpus.report)
         if pace:
             announce(target, corpus, settings, pace)
-        run = train(target, corpus, settings, ranks, resumed)
-        conclude(run)
+        trained = train(target, corpus, settings, ranks, resumed)
+        conclude(trained, corpus, settings, ranks)  # says how good the drafter is, and what would make it better
         drop_kept_states(target, settings, ranks)
 
 
-def train(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks, resumed: Progress | None = None) -> Run:
-    drafter = build_drafter(target, settings, resumed.config if resumed else None)
+def train(
+    target: Target,
+    corpus: Corpus,
+    settings: Settings,
+    ranks: Ranks,
+    resumed: Progress | None = None,
+    trial: bool = False,
+) -> Trained:
+    """Every rank runs this, with the whole drafter. A `trial` is a quiet run on filler, to find faults early."""
+    out = Path(settings.out_dir)
+    drafter = build_drafter(target, settings, resumed.config if resumed else None, quiet=trial)
     optimizer = Optimizer(drafter, settings, ranks)  # each rank keeps a share of its state
-    run = Run(drafter, optimizer, corpus, settings, ranks, resumed)  # where training stands, and what is saved
+    if resumed:
+        load_state(out, drafter, optimizer, resumed)
+
+    # The target answers some held-out prompts once. An evaluation measures the drafter's loss and tau on the answers.
+    if settings.eval_data:
+        prompts = given_prompts(target, settings)
+    else:
+        prompts = held_out_prompts(corpus, settings.eval_prompts)
+    evaluator = Evaluator(drafter, prompts, ranks, settings.eval_tokens)
+    release_memory()
     ddp = DistributedDataParallel(drafter, gradient_as_bucket_view=True) if ranks.size > 1 else None
 
-    with run.watched():  # evaluates before and after the loop, and saves if a signal stops it
-        while run.done < 1 and not run.stop:
-            before = run.done  # from 0 at the first step to 1 after the last
-            noise = settings.noise_start + (settings.noise_end - settings.noise_start) * before
-            recipe = Recipe.of(settings, noise)
+    # `progress` is where the run stands: its step, epoch and row, its log, and the step that it has exported.
+    progress = resumed or Progress(settings.stored(), config={}, data=corpus.checksum)
+    if resumed:
+        check_exported(drafter, evaluator, progress, settings, ranks)
+    elif ranks.rank == 0:
+        clear_run(out)  # the one that `overwrite` replaces
+    progress.config = drafter.config.to_json()
+    progress.settings = settings.stored() | {"init_from": progress.settings["init_from"]}
+    rows = corpus.rows(settings.seed, progress.epoch, settings.pack_length)  # this epoch's, shuffled and packed
+    done = share_done(progress, len(rows), settings)
 
-            # Accumulate the gradients of this rank's rows. On the last row, DDP averages them over the ranks.
-            rows = run.next_rows()
-            row_metrics = []
-            for number, (row, rng) in enumerate(rows, start=1):
-                torch.manual_seed(rng.initial_seed() + 1)  # so that any dropout in the drafter repeats too
-                tapped, last_hidden = target.hidden_states(row.input_ids, drafter.config.target_layer_ids, row.lengths)
-                with ddp.no_sync() if ddp and number < len(rows) else nullcontext():
-                    loss, metrics = (ddp or drafter)(tapped, last_hidden, *row, recipe=recipe, generator=rng)
-                    if ddp and number == len(rows):  # DDP waits for every parameter, even one that the row did not use
-                        loss = loss + 0 * sum(parameter.sum() for parameter in drafter.parameters())
-                    (loss * metrics["weight"]).backward()  # a row counts by the weight of its slots
-                row_metrics.append(metrics | {"bad_rows": ~last_hidden.isfinite().all()})
-                del tapped, last_hidden  # before the next row's are made
-            weight = run.add_up(row_metrics)
-            run.sync_clock_and_signals()
+    def evaluate_and_save() -> None:
+        """Log the held-out scores, export the drafter for serving if it qualifies, and save the state for resuming."""
+        held_out_loss = evaluator.loss(drafter)
+        sound = is_sound(drafter, held_out_loss, progress)
+        scores = evaluator(drafter, settings.tree_budget)
+        rounds = scores.pop("rounds")  # for each prompt, the tokens that each pass of the target gains
+        log.evaluation(scores | {"held_out_loss": held_out_loss})
+        if not sound:  # a drafter that has diverged replaces nothing
+            return
+        is_random = progress.step == 0 and settings.init_from == "scratch"
+        if not is_random:
+            is_good = keeps_up(rounds, progress)  # with the highest tau so far, within the noise
+            if is_good or settings.export == "last":
+                export_step(out, drafter, progress, ranks, scores["tau_tree"])
+        save_state(out, drafter, optimizer, progress, ranks)
 
-            # Make the gradient the mean over all the step's slots, and take the step unless it is not finite.
+    with caught_signals() as signals, Log(out, progress, done, settings.wandb_project, quiet=trial) as log:
+        if not resumed:
+            evaluate_and_save()  # the score to beat
+        stop_signal = 0
+        step_seconds = 0.0
+        clock = time.perf_counter()
+
+        while done < 1 and not stop_signal:
+            # 1. Deal the step's rows to the ranks. A row's seed, for its anchors and noise, comes from its place in
+            # the run. So a run repeats on any number of ranks, and after resuming.
+            my_rows = []
+            for index in range(settings.rows_per_step):
+                if index % ranks.size == ranks.rank:
+                    place = np.random.SeedSequence([settings.seed % 2**64, progress.epoch, progress.row])
+                    my_rows.append((rows[progress.row], int(place.generate_state(1)[0])))
+                progress.row += 1
+                if progress.row == len(rows):
+                    progress.epoch += 1
+                    progress.row = 0
+                    rows = corpus.rows(settings.seed, progress.epoch, settings.pack_length)
+            progress.step += 1
+
+            # 2. Run them forward and backward, and sum their metrics over the ranks.
+            noise = settings.noise_start + (settings.noise_end - settings.noise_start) * done
+            my_sums = accumulate_gradients(target, drafter, ddp, my_rows, make_recipe(settings, noise))
+            sums = ranks.sum(my_sums)
+
+            # 3. All ranks take rank 0's clock and any rank's signal, so that they keep one schedule and stop together.
+            now = time.perf_counter()
+            step_seconds = ranks.gather(now - clock)[0]
+            clock = now
+            progress.seconds += step_seconds
+            stop_signal = max(ranks.gather(max(signals, default=0)))
+            done_before = done
+            done = share_done(progress, len(rows), settings)
+
+            # 4. DDP has averaged the gradients over the ranks. Make that a mean over all the step's slots, and update.
+            weight = float(sums["weight"])
             for parameter in drafter.parameters():
                 if parameter.grad is not None:
                     parameter.grad *= ranks.size / (weight or 1.0)
-            finite = bool(torch.nn.utils.clip_grad_norm_(drafter.parameters(), settings.grad_clip).isfinite())
-            if finite and weight:
-                optimizer.step(settings.learning_rate * schedule((before + run.done) / 2, settings.warmup))
+            is_finite = bool(torch.nn.utils.clip_grad_norm_(drafter.parameters(), settings.grad_clip).isfinite())
+            if is_finite and weight:
+                optimizer.step(settings.learning_rate * schedule((done_before + done) / 2, settings.warmup))
             drafter.zero_grad(set_to_none=False)  # the gradients are views of DDP's buckets
+            progress.skipped = 0 if is_finite else progress.skipped + 1
 
-            run.record(applied=finite)
-            if run.is_due(before):
-                run.checkpoint()  # evaluate, save the state, and export the drafter if it is the best so far
-    return run
+            # 5. Log, evaluate and save.
+            log.step(sums, done)
+            if progress.skipped >= MAX_SKIPPED or (trial and not is_finite):
+                raise not_finite("the trial step" if trial else f"step {progress.step}", sums["bad_rows"])
+            if settings.eval_interval:
+                is_due = progress.step % settings.eval_interval == 0
+            else:
+                is_due = int(EVALUATIONS * done) > int(EVALUATIONS * done_before)
+            if is_due or done == 1:
+                paused = time.perf_counter()
+                evaluate_and_save()
+                clock += time.perf_counter() - paused  # the clock counts steps alone
+            elif progress.step % settings.log_interval == 0:
+                log.losses()
+
+        lacks_last = settings.export == "last" and progress.exported_step != progress.step
+        needs_export = lacks_last or not progress.best_tau  # which is 0 until an evaluated drafter is exported
+
+        # A signal has stopped the run. Save with no evaluation, as there may be little time.
+        if done < 1:
+            if is_sound(drafter, evaluator.loss(drafter), progress):
+                if needs_export:
+                    export_step(out, drafter, progress, ranks)
+                save_state(out, drafter, optimizer, progress, ranks)
+                log.say(f"Saved at step {progress.step}. To carry on, add --init_from=resume")
+            raise SystemExit(128 + stop_signal)
+
+        # A run that had no step left to take may still lack its last evaluation, or its drafter.
+        if progress.log[-1]["step"] != progress.step:
+            evaluate_and_save()
+        elif needs_export and is_sound(drafter, evaluator.loss(drafter), progress):
+            export_step(out, drafter, progress, ranks, evaluator(drafter, settings.tree_budget)["tau_tree"])
+            save_progress(out, progress, ranks)
+        if not progress.best_tau:
+            raise Refusal("the drafter diverged before it was ever saved: resume with a lower learning_rate")
+    return Trained(drafter, evaluator, progress, step_seconds)
+
+
+def accumulate_gradients(
+    target: Target, drafter: Drafter, ddp: DistributedDataParallel | None, rows: list[tuple[Row, int]], recipe: Recipe
+) -> dict[str, Any]:
+    """Add up the gradients and the metrics of this rank's rows, which come with their seeds.
+
+    A row's loss and metrics are means over its slots, so each is multiplied by the total weight of those slots.
+    """
+    sums: dict[str, Any] = defaultdict(int)
+    sums["tokens"] = sum(row.input_ids.numel() for row, _ in rows)
+    rows = rows or [(IDLE_ROW, 0)]  # DDP needs a row on every rank
+    for number, (row, row_seed) in enumerate(rows, start=1):
+        rng = torch.Generator().manual_seed(row_seed)
+        torch.manual_seed(row_seed + 1)  # so that any dropout in the drafter repeats too
+
+        # The frozen target gives the drafter's context [1, T, K*H], and the last states [1, T, H] for the teacher.
+        tapped, last_hidden = target.hidden_states(row.input_ids, drafter.config.target_layer_ids, row.lengths)
+
+        is_last = number == len(rows)  # in the last row's backward pass, DDP averages the gradients over the ranks
+        with ddp.no_sync() if ddp and not is_last else nullcontext():
+            loss, metrics = (ddp or drafter)(
+                tapped, last_hidden, row.input_ids, row.loss_mask, row.lengths, recipe=recipe, generator=rng
+            )
+            if ddp and is_last:  # DDP waits for every parameter, even one that the row did not use
+                loss = loss + 0 * sum(parameter.sum() for parameter in drafter.parameters())
+            weight = metrics.pop("weight")
+            (loss * weight).backward()
+
+        sums["weight"] += weight
+        for name, mean in metrics.items():
+            sums[name] += mean * weight
+        sums["bad_rows"] += ~last_hidden.isfinite().all()
+        del tapped, last_hidden  # before the next row's are made
+    return sums
+
+
+def make_recipe(settings: Settings, noise: float) -> Recipe:
+    """The settings that turn a row into a loss, with this step's noise."""
+    return Recipe(
+        max_anchors=settings.max_anchors,
+        gamma=settings.gamma,
+        dpace=settings.dpace,
+        kl_weight=settings.kl_weight,
+        teacher_temperature=settings.teacher_temperature,
+        soft_selector=settings.soft_selector,
+        cap_weight=settings.cap_weight,
+        cap_temperature=settings.cap_temperature,
+        noise_kind=settings.noise_kind,
+        noise=noise,
+        chunk_anchors=settings.chunk_anchors,
+        recompute=settings.recompute,
+    )
+
+
+def share_done(progress: Progress, rows_in_epoch: int, settings: Settings) -> float:
+    """How much of the run lies behind: 0 before the first step, and 1 after the last."""
+    shares = []
+    if settings.max_iters is not None:
+        shares.append(progress.step / settings.max_iters if settings.max_iters else 1.0)
+    if settings.max_minutes is not None:
+        shares.append(progress.seconds / (60 * settings.max_minutes))
+    if not shares:
+        shares.append((progress.epoch + progress.row / rows_in_epoch) / settings.epochs)
+    return min(1.0, max(shares))
 
 
 def schedule(done: float, warmup: float) -> float:

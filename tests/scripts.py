@@ -13,6 +13,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
+from training.log import Log
+
 ROOT = Path(__file__).parents[1]
 TINY = dict(
     device="cpu", dtype="float32", layers=2, sliding_layers=1, sliding_window=16, block_size=4, row_length=96,
@@ -38,11 +40,12 @@ def run(script, *files, **settings):
         runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
-def torchrun(nodes, ranks, **settings):
+def torchrun(nodes, ranks, *files, **settings):
     """train.py under one launcher a node, all on loopback. Returns what they wrote to stderr."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = flags(nnodes=nodes, nproc_per_node=ranks, master_addr="127.0.0.1", master_port=free.getsockname()[1])
-    start, script = [sys.executable, "-m", "torch.distributed.run", *meeting], [ROOT / "train.py", *flags(**settings)]
+    start = [sys.executable, "-m", "torch.distributed.run", *meeting]
+    script = [ROOT / "train.py", *files, *flags(**settings)]
     options = dict(env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE, text=True)
     launchers = [subprocess.Popen([*start, f"--node_rank={node}", *script], **options) for node in range(nodes)]
     try:
@@ -60,5 +63,22 @@ def state(out_dir):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-def log(out_dir):
+def log_lines(out_dir):
     return [json.loads(line) for line in (out_dir / "log.jsonl").read_text().splitlines()]
+
+
+def log(out_dir):
+    """The evaluations."""
+    return [line for line in log_lines(out_dir) if "tau_tree" in line]
+
+
+def after_steps(monkeypatch, steps, action):
+    """Call `action` after that step's update, before any evaluation. A signal that it sends stops the next step."""
+    log_step = Log.step
+
+    def hooked(self, *arguments):
+        log_step(self, *arguments)
+        if self.progress.step == steps and self.path.parent.name != ".trial":
+            action()
+
+    monkeypatch.setattr(Log, "step", hooked)

@@ -48,20 +48,20 @@ class Drafter(Drafter):
 """
 # Runs train.py several times in one process. With --stop, a run is stopped after its second step.
 DRIVER = """
-import json, runpy, sys
+import json, runpy, signal, sys
 import torch.distributed
-from training.run import Run
+from training.log import Log
 
 torch.distributed.destroy_process_group = lambda: None
 start = torch.distributed.init_process_group
 torch.distributed.init_process_group = lambda *a, **k: torch.distributed.is_initialized() or start(*a, **k)
-record = Run.record
+log_step = Log.step
 for arguments in json.loads(sys.argv[1]):
-    def record_and_stop(run, applied):
-        record(run, applied)
-        if "--stop" in arguments and run.progress.step == 2 and run.out.name != ".trial":
-            run.stop = 15
-    Run.record = record_and_stop
+    def log_and_stop(log, *step):
+        log_step(log, *step)
+        if "--stop" in arguments and log.progress.step == 1 and log.path.parent.name != ".trial":
+            signal.raise_signal(signal.SIGTERM)
+    Log.step = log_and_stop
     sys.argv = ["train.py", *(each for each in arguments if each != "--stop")]
     try:
         runpy.run_path("train.py", run_name="__main__")

@@ -9,13 +9,12 @@ from functools import partial
 import pytest
 import torch
 from defaults import train_script
-from scripts import log, run, state
+from scripts import after_steps, log, run, state
 from tiny import save_target
 
 import configurator
 from checkpoint.files import read_config
 from data.pack import Corpus
-from training.run import Run
 from training.state import read_progress
 
 QUICK = dict(
@@ -99,14 +98,8 @@ def test_a_flag_that_would_have_no_effect_is_refused(script, brief, flags, reaso
 def test_a_run_with_kept_states_resumes_bit_for_bit(script, laptop, tmp_path, monkeypatch):
     given = dict(target=save_target(tmp_path / "t"), device="cpu", eval_tokens=2, epochs=6, eval_interval=100)
     run(script(), laptop, **given, out_dir=tmp_path / "whole")
-    record = Run.record
-
-    def record_and_stop(self, applied):
-        record(self, applied)
-        self.stop = signal.SIGTERM if self.progress.step == 3 else 0
-
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
-        patched.setattr(Run, "record", record_and_stop)
+        after_steps(patched, 2, lambda: signal.raise_signal(signal.SIGTERM))
         run(script(), laptop, **given, out_dir=tmp_path / "broken")
     assert list((tmp_path / "broken/kept").rglob("*.safetensors"))  # states that are made again would round differently
     run(script(), out_dir=tmp_path / "broken", init_from="resume")
@@ -126,7 +119,7 @@ def test_a_run_says_what_it_will_do_and_what_came_of_it(script, tmp_path, capsys
     assert all(record["tau_interval"][0] <= record["tau_tree"] <= record["tau_interval"][1] for record in records)
     exported = float(re.search(r"interval, is (\S+) .* on 6 prompts", said)[1])  # in bf16, so not quite the same
     assert exported == pytest.approx(read_progress(out).best_tau, abs=0.1)
-    assert "for lookup alone" in said and "would help" in said
+    assert "As vLLM and SGLang will run it" in said and "would help" in said
     assert read_config(out).target_layer_ids == [0, 1]
     documents = [length for row in Corpus(out / "tokens").rows(0, 0, 16) for length in row.lengths.tolist()]
     assert len(documents) == 114 and min(documents) > 16  # short rows cut nothing

@@ -13,15 +13,16 @@ import pytest
 import torch
 from defaults import PLAIN, train_script
 from huggingface_hub import ModelCard
+from pretend import pretend_gpu
 from safetensors.torch import load_file, save_file
-from scripts import ROOT, TINY, flags, log, run, state, torchrun
+from scripts import ROOT, TINY, after_steps, flags, log, log_lines, run, state, torchrun
 from tiny import random_drafter, random_ids, save_target
 
 import training.evaluate
-import training.run
 import training.state
 from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config, read_weights
+from common.messages import say
 from configurator import Settings, configure
 from data.pack import Corpus
 from ddtree import generate
@@ -30,6 +31,7 @@ from model import Drafter
 from target import Target
 from target.info import read_info
 from training.evaluate import is_clearly_worse
+from training.log import Log
 from training.optimizer import Optimizer
 from training.ranks import Ranks
 from training.shape import INHERITED
@@ -44,17 +46,6 @@ def base(tmp_path_factory):
     paths = dict(target=save_target(folder / "target", "qwen3_5"), data=folder / "chats.json")
     plain_tables = dict(codebook_mlp=0)  # so that the exported tensors are those of the state
     return PLAIN | TINY | recipe | plain_tables | paths | dict(max_iters=8, eval_interval=3)
-
-
-def after_steps(monkeypatch, steps, action):
-    next_rows = training.run.Run.next_rows
-
-    def hooked(self):
-        if self.progress.step == steps:
-            action()
-        return next_rows(self)
-
-    monkeypatch.setattr(training.run.Run, "next_rows", hooked)
 
 
 def files(folder):
@@ -86,20 +77,75 @@ def test_a_run_logs_each_evaluation(base, whole):
     assert [record["step"] for record in records] == [0, 3, 6, 8] and records[-1]["epoch"] > 0
     assert {"loss", "ce", "kl", "cap", "selector", "tau_chain", "tau_tree", "tokens_per_second"} < set(records[-1])
     assert len(records[-1]["accuracy"]) == 3 and records[-1]["loss"] < records[1]["loss"]
+    assert exported_is(whole, state(whole))
     progress = training.state.read_progress(whole)
     assert (progress.exported_step, progress.best_tau) == (8, records[-1]["tau_tree"])
     assert Drafter.from_pretrained(whole, Target.from_pretrained(base["target"])).config.target == str(base["target"])
 
 
+def test_the_losses_are_logged_between_evaluations_and_once_after_a_crash(base, whole, tmp_path, monkeypatch):
+    assert [line["step"] for line in log_lines(whole)] == [0, 3, 5, 6, 8]
+    settings = base | dict(log_interval=1, out_dir=tmp_path)
+    with monkeypatch.context() as patched, pytest.raises(SystemExit, match="killed"):
+        after_steps(patched, 6, lambda: sys.exit("killed"))
+        run("train.py", **settings)
+    before = log_lines(tmp_path)
+    assert [line["step"] for line in before] == list(range(6)) and training.state.read_progress(tmp_path).step == 3
+    run("train.py", out_dir=tmp_path, init_from="resume")
+    lines = log_lines(tmp_path)
+    assert [line["step"] for line in lines] == list(range(9))
+    assert [line["loss"] for line in lines[1:6]] == [line["loss"] for line in before[1:]]
+    assert min(line["loss"] for line in lines[4:6]) < log_lines(whole)[2]["loss"] < max(e["loss"] for e in lines[4:6])
+
+
+def test_the_trial_hides_its_own_log_and_no_notice(base, tmp_path, monkeypatch, capsys):
+    real, notices = Target.hidden_states, ["Said once, in the trial"]
+
+    def hidden_states(*arguments):
+        while notices:
+            say(notices.pop())
+        return real(*arguments)
+
+    monkeypatch.setattr(Target, "hidden_states", hidden_states)
+    run("train.py", **base | dict(max_iters=1), out_dir=tmp_path)
+    in_the_trial, _, after = capsys.readouterr().err.partition("A trial step")
+    assert "Said once" in in_the_trial and "tau_tree" not in in_the_trial and "tau_tree" in after
+
+
+@pytest.mark.parametrize("users", ["", "max_split_size_mb:512"])
+def test_cuda_gets_expandable_segments_unless_the_user_has_set_the_allocator(users):
+    before = torch._C._accelerator_getAllocatorSettings()
+    torch._C._accelerator_setAllocatorSettings(users)  # as PYTORCH_ALLOC_CONF does
+    with pretend_gpu():
+        Ranks("cuda")
+    after = torch._C._accelerator_getAllocatorSettings()
+    torch._C._accelerator_setAllocatorSettings(before)
+    assert after == (users or "expandable_segments:True")
+
+
+def test_is_causal_reaches_the_drafter_and_a_fine_tune_keeps_or_changes_it(base, tmp_path):
+    brief = base | dict(max_iters=0)
+    run("train.py", **brief | dict(sliding_layers=2), is_causal=True, out_dir=tmp_path / "first")
+    unshaped = {name: value for name, value in brief.items() if name not in INHERITED}
+    run("train.py", **unshaped, sliding_layers=1, is_causal=False, init_from=tmp_path / "first", out_dir=tmp_path / "b")
+    run("train.py", **unshaped, init_from=tmp_path / "b", out_dir=tmp_path / "c")
+    assert [read_config(tmp_path / name).is_causal for name in ("first", "b", "c")] == [True, False, False]
+
+
 def scripted_taus(monkeypatch, gains):
     """Each step's evaluation finds these tokens a pass on each of its answers."""
-    checkpoint, steps = training.run.Run.checkpoint, [0]
+    log_step, steps = Log.step, [0]
 
     def evaluate(*_):
         rounds = [[gain] * (60 // gain) for gain in gains.get(steps[-1], [1] * 8)]
         return {"tau_tree": tau(rounds), "rounds": rounds}
 
-    monkeypatch.setattr(training.run.Run, "checkpoint", lambda run: steps.append(run.progress.step) or checkpoint(run))
+    def note_step(self, *arguments):
+        if not self.quiet:  # as the trial's is
+            steps.append(self.progress.step)
+        log_step(self, *arguments)
+
+    monkeypatch.setattr(Log, "step", note_step)
     monkeypatch.setattr(training.evaluate.Evaluator, "__call__", evaluate)
 
 
@@ -108,7 +154,7 @@ def test_an_earlier_step_is_exported_if_it_is_clearly_better_and_the_last_on_req
 ):
     states = {}  # the random drafter is lucky, step 6 is worse than 3 within the noise, and step 8 beyond it
     scripted_taus(monkeypatch, {0: [6] * 8, 3: [2, 4] * 4, 6: [3, 2] * 4, 8: [1, 2] * 4})
-    after_steps(monkeypatch, 6, lambda: states.update(state(tmp_path)))
+    after_steps(monkeypatch, 7, lambda: states.update(state(tmp_path)))
     run("train.py", **base, out_dir=tmp_path)
     assert exported_is(tmp_path, states) and not exported_is(tmp_path, state(tmp_path))
     assert "is that of step 6 of 8" in capsys.readouterr().err
@@ -191,26 +237,44 @@ def zero_the_middle(path):
     path.write_bytes(stored[:-400] + bytes(200) + stored[-200:])
 
 
-def test_damage_at_full_size_is_mended_or_refused(whole, tmp_path, capsys):
-    out = shutil.copytree(whole, tmp_path / "out")
+@pytest.fixture(scope="module")
+def laptops(base, tmp_path_factory):
+    """A run of config/cpu.py, made small. Its selector trains MLPs, which an export folds into the tables."""
+    out = tmp_path_factory.mktemp("laptops")
+    inputs = {name: base[name] for name in ("device", "dtype", "target", "data", "eval_prompts", "eval_tokens")}
+    sizes = dict(intermediate_size=32, selector_rank=4, selector_top_k=8, codebook_mlp=8, shortlist=64, row_length=96)
+    run("train.py", "config/cpu.py", **inputs, **sizes, pack_length=96, max_iters=8, max_minutes=None, out_dir=out)
+    assert state(out).keys() > {f"{name}/weight" for name in read_weights(out)} and read_config(out).selector_rank
+    return out
+
+
+@pytest.fixture(params=["whole", "laptops"])
+def finished(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_damage_at_full_size_is_mended_or_refused(finished, tmp_path, capsys):
+    out = shutil.copytree(finished, tmp_path / "out")
     for name in ("drafter/model.safetensors", "tokens/tokens.bin"):
         zero_the_middle(out / name)
     run("train.py", out_dir=out, init_from="resume")
-    assert "best drafter so far is lost" in capsys.readouterr().err and exported_is(out, state(out))
-    assert (out / "tokens/tokens.bin").read_bytes() == (whole / "tokens/tokens.bin").read_bytes()
+    assert "best drafter so far is lost" in capsys.readouterr().err
+    assert training.state.read_progress(finished).exported_step == 8  # so the latest is the one that was lost
+    torch.testing.assert_close(read_weights(out), read_weights(finished), atol=0, rtol=0)
+    assert (out / "tokens/tokens.bin").read_bytes() == (finished / "tokens/tokens.bin").read_bytes()
     zero_the_middle(next(out.glob("state/*/rank0.safetensors")))
     with pytest.raises(SystemExit, match="is damaged"):
         run("train.py", out_dir=out, init_from="resume")
 
 
 @pytest.mark.parametrize("learning_rate", [100, 1e12])
-def test_a_diverged_state_never_replaces_the_last_good_one(whole, learning_rate, tmp_path, capsys):
-    out = shutil.copytree(whole, tmp_path / "out")
+def test_a_diverged_state_never_replaces_the_last_good_one(finished, learning_rate, tmp_path, capsys):
+    out = shutil.copytree(finished, tmp_path / "out")
     with pytest.raises(SystemExit, match="diverged") if learning_rate > 100 else nullcontext():
         run("train.py", out_dir=out, init_from="resume", max_iters=14, learning_rate=learning_rate, eval_interval=1)
     assert learning_rate > 100 or "diverged" in capsys.readouterr().err
-    torch.testing.assert_close(state(out), state(whole), atol=0, rtol=0)
-    assert (out / "drafter/model.safetensors").read_bytes() == (whole / "drafter/model.safetensors").read_bytes()
+    torch.testing.assert_close(state(out), state(finished), atol=0, rtol=0)
+    assert (out / "drafter/model.safetensors").read_bytes() == (finished / "drafter/model.safetensors").read_bytes()
 
 
 def test_eval_data_is_measured_on_whole_conversations(base, tmp_path):
@@ -367,7 +431,7 @@ def test_epochs_or_minutes_set_the_length_and_bf16_keeps_fp32_weights(base, tmp_
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(__spec__=Mock()))
     run("train.py", **base | dict(max_iters=None, dtype="bfloat16", epochs=1, wandb_project="p"), out_dir=tmp_path)
     assert log(tmp_path)[-1]["epoch"] == 1 and state(tmp_path)["fc.weight/weight"].dtype == torch.float32
-    assert wandb.init.return_value.log.call_count == len(log(tmp_path))
+    assert wandb.init.return_value.log.call_count == len(log_lines(tmp_path))
     run("train.py", **base | dict(max_iters=None, max_minutes=1e-6), out_dir=tmp_path, overwrite=True)
     assert log(tmp_path)[-1]["step"] == 1
 
@@ -425,7 +489,7 @@ def test_a_target_that_overflows_fails_the_trial(base, tmp_path, monkeypatch):
     real = Target.hidden_states
     monkeypatch.setattr(Target, "hidden_states", lambda *arguments: [states / 0 for states in real(*arguments)])
     evaluator = Mock(side_effect=lambda *_: {"tau_tree": 1, "rounds": [[1]]}, loss=lambda _: 1)
-    monkeypatch.setattr(training.run, "Evaluator", Mock(return_value=evaluator))
+    monkeypatch.setattr(training.evaluate, "Evaluator", Mock(return_value=evaluator))
     with pytest.raises(SystemExit, match="not finite at the trial step"):
         run("train.py", **base, out_dir=tmp_path)
 

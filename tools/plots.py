@@ -199,14 +199,15 @@ def save(figure: Figure, name: str) -> None:
 
 
 def read_log(name: str) -> list[Row]:
-    """A run's evaluations, from its folder or its log.jsonl."""
+    """A run's losses and evaluations, from its folder or its log.jsonl."""
     path = Path(name).expanduser()
     if path.is_dir():
         path = path / "log.jsonl"
     with refusing_errors(f"{path} is not a log of train.py: give runs' folders in logs"):
         lines = path.read_text(encoding="utf-8-sig").splitlines()
         records = [json.loads(line) for line in lines if line.strip()]
-    if not records or not all(isinstance(record, dict) and {"step", "tau_tree"} <= set(record) for record in records):
+    all_have_steps = all(isinstance(record, dict) and "step" in record for record in records)
+    if not (all_have_steps and any("tau_tree" in record for record in records)):
         raise Refusal(f"{path} has no evaluations of train.py: give runs' folders in logs")
     return records
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -15,12 +15,13 @@ from common.devices import pick_dtype
 from common.messages import Refusal
 from configurator import Settings
 from data.pack import Row
-from model import Drafter, Recipe
+from model import Drafter
 from target import Target
 from target.batch import Batch
 from target.decoder import PREFILL_CHUNK
 from target.deltanet import Backlog
 from target.supported import check_supported
+from train import make_recipe
 from training.optimizer import Optimizer
 from training.ranks import Ranks
 from training.settings import check_settings
@@ -171,7 +172,7 @@ class Step:
         with target.device:
             self.drafter = Drafter(drafter_config(target, start), target)
         self.optimizer = Optimizer(self.drafter, settings, FullestRank(settings.ranks))
-        self.recipe = Recipe.of(settings, settings.noise_start)
+        self.recipe = make_recipe(settings, settings.noise_start)
         self.update()  # the first makes the optimiser's state
 
     def states(self, row: Row) -> tuple[Tensor, Tensor]:
@@ -190,7 +191,7 @@ class Step:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Clocks and gauges for a real device.
+# Clocks for a real device.
 
 
 def clock() -> float:
@@ -207,18 +208,3 @@ def milliseconds(function: Callable[[], Any], repeats: int = 5) -> float:
         function()
         ends.append(clock())
     return median(end - start for start, end in pairwise(ends))
-
-
-def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
-    """The most that the function holds at once beyond what was held before, as the allocator counts it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        function()
-    results: Any = profile.kineto_results
-    events = [event for event in results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events))  # a release has negative bytes

@@ -80,6 +80,11 @@ def is_clearly_worse(rounds: list[list[int]], than: list[list[int]]) -> bool:
     return upper < 0 and change < -2 * standard_error
 
 
+def tree_method(drafter: Drafter) -> str:
+    """The method that builds this drafter's best tree without lookup."""
+    return "conditioned" if drafter.config.selector_rank else "ddtree"
+
+
 class Evaluator:
     """Each rank has the target answer its share of the prompts once, and replays those answers at each evaluation.
 
@@ -97,7 +102,7 @@ class Evaluator:
     def __call__(self, drafter: Drafter, tree_budget: int) -> dict[str, Any]:
         """The scores for the log, and the tree's "rounds". Lookup is left out, so that they are the drafter's own."""
         chain = self.rounds(drafter, "chain", tree_budget)
-        tree = self.rounds(drafter, "conditioned", tree_budget)
+        tree = self.rounds(drafter, tree_method(drafter), tree_budget)
         return {
             "tau_chain": round(tau(chain), 4),
             "tau_tree": round(tau(tree), 4),

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from configurator import Settings
-from extensions.muon import Muon
 from model import Drafter
 from training.ranks import Ranks
 
@@ -30,14 +29,17 @@ class Optimizer:
         for name, parameter in drafter.named_parameters():
             if parameter in linear_weights:
                 matrices.append(parameter)
-            elif name.endswith("codebook"):  # extension: DFlash 2
+            elif name.endswith("codebook"):  # the tables of DFlash 2's selector
                 codebooks.append(parameter)
             else:
                 others.append(parameter)
 
         adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0.0, fused=True)  # fused makes no copies
-        muon = partial(Muon, dtype=dtype, steps=settings.muon_steps)
-        for_matrices = partial(muon if settings.optimizer == "muon" else adamw, weight_decay=settings.weight_decay)
+        for_matrices: Callable[..., torch.optim.Optimizer] = partial(adamw, weight_decay=settings.weight_decay)
+        if settings.optimizer == "muon":
+            from extensions.muon import Muon
+
+            for_matrices = partial(Muon, dtype=dtype, steps=settings.muon_steps, weight_decay=settings.weight_decay)
         groups = [(matrices, for_matrices, 1.0), (others, adamw, 1.0), (codebooks, adamw, settings.codebook_boost)]
         self.boosts = {  # for each group's optimiser, the factor on the learning rate
             ranks.shard(MasterWeights, parameters, inner=inner, lr=0.0): boost

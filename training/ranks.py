@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from datetime import timedelta
@@ -25,6 +26,9 @@ class Ranks(AbstractContextManager):
         self.rank = int(os.environ.get("RANK", 0))
         self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.device = pick_device(device)
+        if self.device.type == "cuda" and not torch._C._accelerator_getAllocatorSettings():  # PYTORCH_ALLOC_CONF
+            # Rows differ in size, and would leave fixed segments in fragments. NCCL reads this when its group is made.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         if self.size == 1:
             return
         if self.device.type == "cuda":
@@ -44,6 +48,15 @@ class Ranks(AbstractContextManager):
         if self.size > 1:
             dist.all_gather_object(values, value, self.step_group)
         return values
+
+    def sum(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Each tensor or number, summed over the ranks in fp64, as a NumPy value."""
+        on_host = {name: torch.as_tensor(value).cpu().double().numpy() for name, value in values.items()}
+        sums: dict[str, Any] = defaultdict(float)
+        for of_a_rank in self.gather(on_host):
+            for name, value in of_a_rank.items():
+                sums[name] += value
+        return sums
 
     def wait(self) -> None:
         """Wait for the other ranks, through work that can take hours."""

@@ -3,8 +3,6 @@
 import importlib.util
 import shutil
 from collections.abc import Callable
-from contextlib import redirect_stderr
-from io import StringIO
 from pathlib import Path
 
 import torch
@@ -21,8 +19,7 @@ from target.kept import KeptStates
 from training.evaluate import given_prompts
 from training.prepare import must_write, tokenized
 from training.ranks import Ranks
-from training.report import Pace, announce_trial
-from training.run import Run
+from training.report import Pace, Trained, announce_trial
 from training.shape import drafter_config
 from training.state import Progress
 
@@ -118,7 +115,7 @@ def drop_kept_states(target: Target, settings: Settings, ranks: Ranks) -> None:
     ranks.wait()
 
 
-def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ranks: Ranks) -> Pace:
+def trial_run(train: Callable[..., Trained], target: Target, settings: Settings, ranks: Ranks) -> Pace:
     """Two steps on full rows of filler, an evaluation and a save. The second step has the optimiser's state too."""
     folder = Path(settings.out_dir, ".trial")
     length = min(settings.pack_length or settings.row_length, settings.row_length, target.max_length)
@@ -131,8 +128,7 @@ def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ran
         keep_states(target, trial, ranks)
         filler = write_filler(folder, length) if ranks.rank == 0 else ""
         corpus = tokenized(target, trial, ranks, filler, folder)
-        with redirect_stderr(StringIO()):
-            run = train(target, corpus, trial, ranks)
+        trained = train(target, corpus, trial, ranks, trial=True)
         ranks.wait()
     except Refusal as error:
         raise Refusal(f"the trial run failed: {error}".replace(str(folder), settings.out_dir)) from error
@@ -140,14 +136,12 @@ def trial_run(train: Callable[..., Run], target: Target, settings: Settings, ran
         target.kept = None
         if ranks.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)  # NFS keeps the files that are still mapped
-    if run.progress.skipped:
-        raise run.not_finite("the trial step")
 
     # Both steps had the same document, so the second found the target's states, if any are kept.
-    second = run.step_seconds / ranks.size
-    first = (run.progress.seconds - run.step_seconds) / ranks.size
+    second = trained.last_step_seconds / ranks.size
+    first = (trained.progress.seconds - trained.last_step_seconds) / ranks.size
     pace = Pace(new=first if settings.keep_gib else second, kept=second)
-    announce_trial(run.drafter, settings, pace)
-    del run
+    announce_trial(trained.drafter, settings, pace)
+    del trained
     release_memory()
     return pace

@@ -20,7 +20,7 @@ LAYER_SETTINGS = ("layers", "sliding_layers")  # these two make DrafterConfig.la
 # In fine-tuning these are the drafter's own unless they are given. A fork's new field is not among them.
 INHERITED = (
     *LAYER_SETTINGS, "block_size", "sliding_window", "target_layer_ids", "mask_token_id", "intermediate_size",
-    "selector_rank", "selector_top_k", "codebook_mlp", "shortlist",
+    "selector_rank", "selector_top_k", "codebook_mlp", "shortlist", "is_causal",
 )  # fmt: skip
 
 
@@ -48,14 +48,14 @@ def drafter_config(target: Target, settings: Settings, saved: dict[str, Any] | N
     return DrafterConfig.for_target(target, **choices)
 
 
-def build_drafter(target: Target, settings: Settings, saved: dict[str, Any] | None = None) -> Drafter:
+def build_drafter(target: Target, settings: Settings, saved: dict[str, Any] | None, quiet: bool) -> Drafter:
     """In fp32, for the optimiser to take its master weights from. A resumed run loads its weights with its state."""
     torch.manual_seed(settings.seed % 2**64)
     drafter = Drafter(drafter_config(target, settings, saved), target)
     if not saved and settings.init_from != "scratch":
         weights = read_weights(settings.init_from, like=drafter.state_dict(), allow_missing=True)
         fresh = drafter.load_state_dict(weights, strict=False).missing_keys
-        if fresh:
+        if fresh and not quiet:
             say(f"These are not in {settings.init_from}, and start fresh: {', '.join(fresh)}")
     return drafter.to(target.device)
 
@@ -128,7 +128,7 @@ def _reshaped(start: DrafterConfig, asked: dict[str, Any], settings: Settings) -
     if (layers, sliding_layers) != (own["layers"], own["sliding_layers"]):
         changes["layer_types"] = _layer_types(layers, sliding_layers)
         if own["sliding_layers"] == own["layers"] and start.is_causal:  # which only spelt out the default
-            changes["is_causal"] = None
+            changes.setdefault("is_causal", None)
     if sliding_layers and start.sliding_window is None:
         changes["sliding_window"] = settings.sliding_window
     return replace(start, **changes)

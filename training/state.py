@@ -43,6 +43,7 @@ class Progress:
     seconds: float = 0.0  # spent in steps
     skipped: int = 0  # steps in a row whose gradient was not finite
     log: list[dict[str, Any]] = field(default_factory=list)  # the evaluations so far
+    losses: list[dict[str, Any]] = field(default_factory=list)  # the lines of log.jsonl between evaluations
     peak_rounds: list[list[int]] = field(default_factory=list)  # of the evaluation with the highest tau_tree
     # the exported drafter, in out_dir/drafter
     exported_step: int | None = None
