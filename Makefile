@@ -20,9 +20,10 @@ demo: .venv/.runtime
 test: .venv/.test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -rs -n auto --maxprocesses=4 --dist=worksteal
 
-# On a GPU: the CUDA tests, and tables of times at real shapes. No model is downloaded.
+# On a GPU: the CUDA tests and, even if one fails, tables of times at real shapes. No model is downloaded.
 gpu: .venv/.gpu
-	@$(BIN)/python -m tools.gpu_report
+	-$(BIN)/python -m pytest -q tests/test_cuda.py
+	$(BIN)/python -m tools.timing
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

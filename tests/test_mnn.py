@@ -19,7 +19,7 @@ from checkpoint.drafter import new_drafter
 from ddtree import generate
 from model import Drafter
 from target import Target
-from tools import export_mnn, time_mnn
+from tools import export_mnn
 from tools.export_mnn import pack_tokenizer
 
 MNN = pytest.importorskip("MNN")
@@ -45,7 +45,7 @@ def export(drafter, folder, **settings):
 
 
 def run(folder, drafting, limit=LENGTH):
-    return time_mnn.load(folder, drafting, thread_num=1).generate(PROMPT, limit)
+    return export_mnn.load_engine(folder, drafting, thread_num=1).generate(PROMPT, limit)
 
 
 def contents(folder):
@@ -131,7 +131,7 @@ def test_the_modules_give_our_logits(request, family, anchor):
 def test_the_target_gives_transformers_logits_far_into_a_text(request, family):
     root, drafter = request.getfixturevalue(family)
     ids = torch.arange(1000) * 7 % VOCAB
-    engine = time_mnn.load(root / "mnn", drafting=False, thread_num=1)  # must outlive its results
+    engine = export_mnn.load_engine(root / "mnn", drafting=False, thread_num=1)  # must outlive its results
     logits = engine.forward(ids.tolist()).read_as_tuple()
     expected = drafter.target.model(ids[None]).logits[0, -1]
     torch.testing.assert_close(torch.tensor(logits), expected, atol=3e-4, rtol=0)
@@ -196,7 +196,7 @@ def test_the_tokenizer_is_transformers(llama, foreign, splitter):
         tokenizer_object=backend, bos_token="<|spare|>", chat_template="{{ bos_token }}" + CHATML
     )
     (foreign / "tokenizer.mtok").write_bytes(pack_tokenizer(tokenizer, stop_ids=[2]))
-    engine = time_mnn.load(foreign, drafting=False, thread_num=1, system_prompt="")
+    engine = export_mnn.load_engine(foreign, drafting=False, thread_num=1, system_prompt="")
     chat = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
     assert engine.tokenizer_encode(engine.apply_chat_template(text)) == chat["input_ids"]
     pieces = [engine.tokenizer_decode(token) for token in tokenizer.encode(" naïve<think><|im_end|>")]
@@ -239,8 +239,8 @@ def test_bad_settings_and_a_failed_conversion(llama, tmp_path):
         export(drafter, tmp_path, shortlist=-1)
     with pytest.raises(ValueError, match="no MNN model"):
         export(drafter, drafter)
-    with pytest.raises(ValueError, match="no MNN export"):
-        time_mnn.load(drafter, drafting=True)
+    with pytest.raises(ValueError, match="threads must be 1 or more"):
+        export(drafter, tmp_path, timed=True, threads=0)
     with patch.object(export_mnn, "MNN_VERSION", "0.1"), pytest.raises(ValueError, match="pip install MNN==0.1"):
         export(drafter, tmp_path)
     with patch("torch.onnx.export"), pytest.raises(ValueError, match="converter failed on llm.mnn"):
@@ -255,12 +255,13 @@ def test_the_export_has_no_path_of_the_users(llama):
     assert not any(str(llama[0]).encode() in content for content in contents(llama[0] / "mnn").values())
 
 
-def test_the_timing_command(llama):
-    settings = [f"--folder={llama[0] / 'mnn'}", "--max_new_tokens=12", "--repeats=1", "--threads=1"]
-    command = [sys.executable, "-m", "tools.time_mnn", *settings]
+def test_the_export_is_timed_on_request(llama, tmp_path):
+    settings = [f"--drafter={llama[0] / 'drafter'}", f"--folder={tmp_path}", "--max_new_tokens=12", "--threads=1"]
+    command = [sys.executable, "-m", "tools.export_mnn", "--timed", *settings]
     output = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)
-    _, *rows = output.stdout.splitlines()
-    assert [row.split()[4] for row in rows] == ["yes"] * len(time_mnn.EXAMPLES)
+    config, _, _, *rows = output.stdout.strip().splitlines()
+    assert config == str(tmp_path / "config.json")
+    assert [row.split("|")[-2].strip() for row in rows] == ["yes"] * len(export_mnn.EXAMPLES)
 
 
 def test_the_export_takes_its_settings_as_flags():

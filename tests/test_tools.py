@@ -1,4 +1,4 @@
-"""The meter, the dry run, the timers and the ablation, at tiny shapes. Nothing depends on how long anything takes."""
+"""The meter, the dry run and the ablation, at tiny shapes. Nothing depends on how long anything takes."""
 
 import importlib.util
 import itertools
@@ -10,12 +10,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from defaults import PLAIN
-from scripts import ROOT, flags, run
+from scripts import ROOT, flags
 from tiny import byte_tokenizer, save_target
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -24,12 +23,11 @@ from transformers import AutoModelForCausalLM
 import configurator
 from data.render import encode_documents
 from target import Target
-from tools import ablation, dry_run, time_round, time_step, workload
+from tools import ablation, dry_run, timing, workload
 from tools.meter import metered
-from tools.workload import Step, made_up_row, peak_bytes
+from tools.workload import Step, made_up_row
 
 needs_zlab = pytest.mark.skipif(not importlib.util.find_spec("dflash"), reason="needs z-lab's dflash package")
-CPU = torch.device("cpu")
 PHASES = ("writing a token", "the update", "the target's pass", "drafter and losses")
 SMALL = PLAIN | dict(
     device="cpu", dtype="float32", layers=2, sliding_layers=1, sliding_window=24, block_size=4, row_length=64,
@@ -50,14 +48,22 @@ def settings_for(folder, **given):
 
 def command(tool, *files, **settings):
     """As from the command line, but on the imported module, whose constants a test can lower."""
-    also = None if tool is time_round else "train.py"
     with patch.object(sys, "argv", ["tool", *files, *flags(**settings)]), patch.dict(vars(tool)):
-        configurator.run(tool.main, vars(tool), also)
+        configurator.run(tool.main, vars(tool), "train.py")
 
 
 def cells(output, name):
     [line] = [line for line in output.splitlines() if line.startswith(f"| {name}")]
     return [float(cell) for cell in line.split("|")[2:-1] if cell.strip()]
+
+
+def peak_bytes(function):
+    """The most that the function holds at once beyond what was held before, as the CPU's allocator counts it."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        function()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))  # a release has negative bytes
 
 
 def test_the_qwen_shapes_have_the_published_sizes():
@@ -105,7 +111,13 @@ def test_the_forecast_matches_the_allocator_and_the_flop_counter_in_a_real_step(
     costs, target = dry_run.forecast(settings), Target.from_pretrained(llama, "cpu", dtype)
     weights = sum(weight.nbytes for weight in target.model.parameters())
 
-    real = peak_bytes(lambda: time_step.whole(Step(target, settings), made_up_row(target, settings, (1,)), 2), CPU)
+    def whole_step():
+        step, row = Step(target, settings), made_up_row(target, settings, (1,))
+        for _ in range(2):
+            step.learn(row, step.states(row))
+        step.update()
+
+    real = peak_bytes(whole_step)
     assert 0.97 < (costs["drafter and losses"]["peak"] - weights) / real < 1.15
 
     step, row = Step(target, settings), made_up_row(target, settings)
@@ -148,29 +160,6 @@ def test_the_dry_run_ends_on_a_row_and_names_the_cure(llama, capsys):
     assert list(map(float, re.findall(r"([\d.]+) hours or more", output))) == pytest.approx(expected, rel=0.04)
 
 
-@needs_zlab
-def test_the_plain_step_finds_the_same_gradients_as_ours(llama):
-    target, settings = Target.from_pretrained(llama, "cpu"), settings_for(llama)
-    ours, plain = Step(target, settings), time_step.plain_step(target, settings)
-    row = made_up_row(target, settings, (1, 1))
-    for step in (ours, plain):
-        step.learn(row, step.states(row))
-    for mine, theirs in zip(ours.drafter.parameters(), plain.drafter.parameters(), strict=True):
-        assert mine.grad.any()
-        torch.testing.assert_close(theirs.grad, mine.grad, atol=1e-4, rtol=1e-3)
-
-
-@needs_zlab
-def test_time_step_reports_parts_anchors_and_peers(llama, capsys, monkeypatch):
-    monkeypatch.setitem(time_step.PROBE_SIZES, "cpu", [64])
-    command(time_step, **SMALL | dict(shortlist=64, selector_rank=4), target=llama, repeats=1, ranks=2, target_layers=3)
-    output = capsys.readouterr().out
-    assert "3 layers" in output and "A step is 1 x 64 tokens" in output
-    assert [len(cells(output, name)) for name in ("target", "drafter", "loss", "optimiser", "whole step")] == [3] * 5
-    assert [len(cells(output, name)) for name in ("4 ", "8 ", "12 ", "16 ")] == [1] * 4
-    assert [len(cells(output, name)) for name in ("ours ", "ours, with", "plain")] == [2] * 3
-
-
 def test_the_dry_run_counts_the_documents_that_a_chat_of_several_turns_makes(llama):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = (
@@ -187,7 +176,7 @@ def test_the_dry_run_counts_the_documents_that_a_chat_of_several_turns_makes(lla
 
 
 def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypatch):
-    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, max_minutes=0.001, seeds=[3])
+    small = dict(target_layer_ids=[0, 2], conversations=6, max_new_tokens=8, shortlist=0, minutes=0.001, seeds=[3])
     small |= dict(variants={"D-PACE": {"dpace": True}, "block 9": {"block_size": 9}, "as it is": {}})
     target, out = save_target(tmp_path / "t"), tmp_path / "out"
     start = partial(command, ablation, "config/ablation.py", **SMALL | small, target=target, out_dir=out)
@@ -201,6 +190,9 @@ def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypa
     assert f"{results()[1]['tau_tree']:.3f} ± 0.000" in (out / "table.md").read_text()
     start(only="D-PACE", learning_rate=0.02)
     assert len(results()) == 3 and "block 9" not in (out / "table.md").read_text()
+    folders = ["D-PACE-seed3", "block_9-seed3", "D-PACE-seed3-2"]
+    assert [result["folder"] for result in results()] == folders and results()[0]["minutes"] == 0.001
+    assert {log.parent.name for log in out.glob("runs/*/log.jsonl")} == set(folders)
     monkeypatch.setattr(ablation, "code_hash", lambda: "edited")
     start(only="D-PACE")
     assert len(results()) == 4
@@ -211,14 +203,14 @@ def test_the_ablation_trains_what_is_missing_or_stale(tmp_path, capsys, monkeypa
     assert re.search(r"deeper .* [+-]\d\.\d+ \[", (out / "table.md").read_text())
 
 
-def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
-    def runs(*factors):
-        passes = np.array([10, 20, 30, 40] * 5)
-        counts = [{"tree": list(zip(factor * passes + 100, passes, strict=True))} for factor in factors]
-        return [{"seed": seed, "tokens_and_passes": each} for seed, each in enumerate(counts)]
+def test_the_ablations_change_is_paired_and_pools_the_seeds_that_both_have():
+    def runs(*gains):
+        """In each seed's run, every round gains the prompt's own number of tokens and that many more."""
+        rounds = [{"tree": [[prompt + gain] * 5 for prompt in range(1, 9)]} for gain in gains]
+        return [{"seed": seed, "rounds": each} for seed, each in enumerate(rounds)]
 
-    assert ablation.paired_change(runs(1, 2), runs(1.1, 2.1), "tree") == "+0.100 [+0.100, +0.100]"
-    assert ablation.paired_change(runs(1, 1), runs(0.9, 1.3), "tree") == "+0.100 [-0.100, +0.300]"
+    assert ablation.paired_change(runs(0, 1), runs(1, 3), "tree") == "+1.500 [+1.500, +1.500]"
+    assert ablation.paired_change(runs(0, 9), runs(1), "tree") == "+1.000 [+1.000, +1.000]"
 
 
 @pytest.mark.parametrize(
@@ -227,8 +219,7 @@ def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
         (dry_run, dict(ranks=0, server="none", device="cuda"), "ranks is 0"),
         (dry_run, dict(device="cpu"), "--device would have no effect"),
         (dry_run, dict(out_dir="mine"), "--out_dir would have no effect"),
-        (time_step, dict(data="chats.jsonl"), "--data would have no effect"),
-        (time_round, dict(drafter="out", drafter_layers=2), "--drafter_layers would have no effect"),
+        (timing, dict(data="chats.jsonl"), "--data would have no effect"),
         (ablation, {}, "nothing to compare"),
         (ablation, dict(variants={"a": {}}, max_iters=1, max_minutes=1), "not both"),
         (ablation, dict(variants={"a": {"muon_steps": 2}}), "sets muon_steps to no effect"),
@@ -236,29 +227,14 @@ def test_the_ablations_interval_is_paired_and_covers_the_spread_of_seeds():
         (ablation, dict(variants={"a": {"lr": 1}}), "sets lr, which is no setting"),
         (ablation, dict(variants={"a": {"row_length": 64}}), "all variants share"),
         (dry_run, dict(row_length=1, device="cuda"), "row_length is 1"),
-        (time_step, dict(documents=40, row_length=64, plain=False), "row_length is 64: give 80 or more"),
-        (time_step, dict(target_layers=9, plain=False), "target_layers is 9: give 2 to 4"),
-        (time_round, dict(contexts=[]), "each of contexts must be 1 or more"),
-        (time_round, dict(contexts=[1000]), "lower contexts or rounds"),
-        (time_round, dict(drafter="out", target_layers=2), "drop one"),
-        (time_round, dict(target="/no/such/folder"), "cannot read the config.json of target /no/such/folder"),
+        (timing, dict(row_length=2, contexts=[8]), "row_length is 2"),
+        (timing, dict(target_layers=9), "target_layers is 9: give 2 to 4"),
+        (timing, dict(contexts=[]), "each of contexts must be 1 or more"),
+        (timing, dict(contexts=[1000]), "lower contexts or rounds"),
+        (timing, dict(target="/no/such/folder"), "cannot read the config.json of target /no/such/folder"),
     ],
 )
 def test_bad_settings_are_refused_in_one_line(llama, tool, settings, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
         command(tool, **dict(target=llama, device="cpu") | settings)
-
-
-def test_the_speedrun_trains_for_the_time_that_writing_leaves_and_scores_by_category(tmp_path, capsys):
-    (tmp_path / "few.jsonl").write_text('{"prompt": "Hi", "category": "chat"}\n{"prompt": "1+1", "category": "maths"}')
-    small = dict(target=save_target(tmp_path / "t"), conversations=6, max_new_tokens=8, prompts=tmp_path / "few.jsonl")
-    start = partial(run, "tools/speedrun.py", **SMALL | small | dict(keep_gib=0.1), minutes=2, save=tmp_path / "d")
-    with patch("time.perf_counter", partial(next, itertools.count(step=10))):  # each look at the clock takes 10 s
-        with pytest.raises(SystemExit, match="the data took"):
-            start(minutes=0.1)
-        start()
-    printed = capsys.readouterr().out
-    data, steps = map(float, re.search(r"(\S+) minutes for the data, and (\S+) for", printed).groups())
-    assert 1.9 <= data + steps <= 2.3 and re.search(r"chat +\| 1 .*maths +\| 1 .*score +\| 2 ", printed, re.DOTALL)
-    assert (tmp_path / "d" / "model.safetensors").exists()

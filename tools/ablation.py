@@ -7,17 +7,17 @@
 
 Each run is one of train.py, whose settings this takes too, and its last step is scored. Minutes are by the clock, so
 give it cores of its own, or give max_iters. Results are kept in out_dir under a hash of the settings, the data and the
-code. A second start trains only what is missing or stale, and several processes can each take a seed.
+code. A second start trains only what is missing or stale, and several processes can each take a seed. A run's drafter
+and log are in out_dir/runs, under its variant's name, for bench.py and tools.plots.
 """
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 from statistics import mean
 from typing import Any
-
-import numpy as np
 
 import configurator
 from checkpoint.folder import PRIVATE_FOLDERS, claimed, kept_private
@@ -25,10 +25,10 @@ from common.files import write_private
 from common.messages import Refusal, say
 from configurator import Settings
 from data.pack import Corpus
-from evaluation.scores import table
+from evaluation.scores import paired_difference, table
 from target import Target
 from train import train
-from training.evaluate import given_prompts
+from training.evaluate import given_prompts, tree_method
 from training.prepare import prepare_data
 from training.ranks import Ranks
 from training.settings import DATA_SETTINGS, check_values, unused_settings
@@ -39,14 +39,14 @@ out_dir = "out-ablation"  # for the data, the drafters, the results and the tabl
 seeds: list[int] = [0, 1]  # one run of each variant for each
 variants: dict | None = None  # by name, the settings that each changes; the first is the baseline
 only: str | None = None  # the variants to run, with commas between
+minutes: float | None = None  # of steps in each run; short for max_minutes
 export = "last"  # the step to keep of each run; the last is the one that is scored
 eval_interval: int | None = 10**9  # steps between evaluations; by default there is one at each end
 
 # All variants have the same target, data and prompts, or their results could not be paired.
 SHARED = (*DATA_SETTINGS, "target", "device", "dtype", "data", "eval_data", "eval_prompts", "eval_tokens", "seed")
-METHODS = {"chain": "chain", "tree": "conditioned"}  # the table's names, and the methods that they stand for
 
-Result = dict[str, Any]  # a run's last line of log.jsonl, with its variant, seed, hash and rounds
+Result = dict[str, Any]  # a run's last line of log.jsonl, with its variant, seed, hash, folder and rounds
 
 
 def variant_settings(settings: Settings, name: str, changes: Any) -> Settings:
@@ -86,42 +86,48 @@ def code_hash() -> str:
 
 def run_hash(settings: Settings, inputs: list[Any]) -> str:
     """Of all that decides a run's result."""
-    ignored = ("out_dir", "seeds", "variants", "only")
+    ignored = ("out_dir", "minutes", "seeds", "variants", "only")
     deciding = {name: value for name, value in settings.stored().items() if name not in ignored}
     start = [file.read_bytes() for file in sorted(Path(settings.init_from).glob("*.safetensors"))]
     return hashlib.sha256(json.dumps([deciding, inputs], sort_keys=True).encode() + b"".join(start)).hexdigest()[:16]
 
 
+def new_run_folder(variant: str, seed: int) -> Path:
+    """Such as runs/KL_alone-seed0. An outdated run keeps its folder, and the next gets runs/KL_alone-seed0-2."""
+    name = re.sub(r"[^\w.+=-]", "_", f"{variant!s:.60}-seed{seed}")
+    folder = Path(out_dir, "runs", name)
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = folder.with_name(f"{name}-{number}")
+    folder.mkdir(parents=True)
+    return folder
+
+
 def train_and_score(target: Target, corpus: Corpus, settings: Settings, ranks: Ranks) -> Result:
     """Leaves the drafter and its log in `settings.out_dir`."""
-    Path(settings.out_dir).mkdir(parents=True, exist_ok=True)
-    run = train(target, corpus, settings, ranks)
-    shutil.rmtree(run.out / "state")
-    rounds = {name: run.evaluate.rounds(run.drafter, method, settings.tree_budget) for name, method in METHODS.items()}
-    counts = {name: [(sum(answer), len(answer)) for answer in answers] for name, answers in rounds.items()}
-    return run.progress.log[-1] | {"steps": run.progress.step, "tokens_and_passes": counts}
+    drafter, evaluator, progress, _ = train(target, corpus, settings, ranks)
+    shutil.rmtree(Path(settings.out_dir, "state"))
+    rounds = {
+        "chain": evaluator.rounds(drafter, "chain", settings.tree_budget),
+        "tree": evaluator.rounds(drafter, tree_method(drafter), settings.tree_budget),
+    }
+    return progress.log[-1] | {"steps": progress.step, "rounds": rounds}
 
 
 def paired_change(first: list[Result], second: list[Result], method: str) -> str:
-    """The second variant's tau minus the first's, with a 95% interval from resampling the seeds and the prompts."""
-    seeds_of_both = sorted({run["seed"] for run in first} & {run["seed"] for run in second})
+    """The second variant's tau minus the first's, on the seeds that both have, with a 95% interval over the prompts."""
+    seeds_of_both = {run["seed"] for run in first} & {run["seed"] for run in second}
     if not seeds_of_both:
         return ""
-    by_seed = [{run["seed"]: run["tokens_and_passes"][method] for run in runs} for runs in (first, second)]
-    counts = np.array([[runs[seed] for seed in seeds_of_both] for runs in by_seed])  # [2, seeds, prompts, 2]
 
-    def change(sample: np.ndarray) -> float:
-        tokens, passes = sample.sum(axis=2).T  # each [seeds, 2]
-        before, after = (tokens / passes).mean(axis=0)
-        return after - before
+    def pooled(runs: list[Result]) -> list[list[int]]:
+        """For each prompt, the rounds of all the seeds."""
+        by_seed = [run["rounds"][method] for run in runs if run["seed"] in seeds_of_both]
+        return [sum(of_a_prompt, []) for of_a_prompt in zip(*by_seed, strict=True)]
 
-    rng = np.random.default_rng(0)
-    resampled = []
-    for _ in range(2000):
-        some_seeds = rng.choice(counts, counts.shape[1], axis=1)
-        resampled.append(change(rng.choice(some_seeds, counts.shape[2], axis=2)))
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    return f"{change(counts):+.3f} [{low:+.3f}, {high:+.3f}]"
+    change, low, high = paired_difference(pooled(first), pooled(second))
+    return f"{change:+.3f} [{low:+.3f}, {high:+.3f}]"
 
 
 def summary(results: dict[str, list[Result]]) -> str:
@@ -130,7 +136,7 @@ def summary(results: dict[str, list[Result]]) -> str:
     rows = []
     for name, runs in results.items():
         row = {"variant": name, "seeds": len(runs), "steps": round(mean(run["steps"] for run in runs))}
-        for method in METHODS:
+        for method in ("chain", "tree"):
             taus = [run[f"tau_{method}"] for run in runs]
             row[f"tau, {method}"] = f"{mean(taus):.3f} ± {(max(taus) - min(taus)) / 2:.3f}"
             row[f"change, {method}"] = "" if runs is baseline else paired_change(baseline, runs, method)
@@ -141,6 +147,8 @@ def summary(results: dict[str, list[Result]]) -> str:
 def main(settings: Settings) -> None:
     if not variants:
         raise Refusal("there is nothing to compare: give --variants, or a file that has some, as config/ablation.py")
+    if minutes is not None:
+        settings = settings.but(max_minutes=minutes)
     if settings.max_iters is not None and settings.max_minutes is not None:
         raise Refusal("variants get equal steps or equal times, not both: set max_iters or max_minutes to None")
     check_values(settings)
@@ -189,10 +197,11 @@ def compare(settings: Settings, recipes: dict[str, Settings], names: list[str]) 
                 say(f"{name}, seed {seed}: already trained with these settings, data and code")
                 continue
             key = run_hash(recipes[name], inputs)
-            folder = Path(out_dir, "runs", f"{key}-{seed}")
+            folder = new_run_folder(name, seed)
             say(f"{name}, seed {seed}: training in {folder}")
             result = train_and_score(target, corpus, recipes[name].but(seed=seed, out_dir=str(folder)), ranks)
             result |= {"variant": name, "seed": seed, "minutes": settings.max_minutes, "hash": key}
+            result["folder"] = folder.name
             with log.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(result) + "\n")
 

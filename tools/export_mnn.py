@@ -2,14 +2,17 @@
 
 python -m tools.export_mnn --drafter=out --folder=out/mnn            # a Llama or Qwen3 target is written too
 python -m tools.export_mnn --drafter=out --folder=model --overwrite  # into a folder that MNN's llmexport.py made
+python -m tools.export_mnn --drafter=out --timed --threads=2         # also MNN's speed, with and without the drafter
 
 Each part of a model is restated as a small PyTorch module with the inputs that MNN sends, and traced.
 """
 
 import json
+import os
 import struct
 import subprocess
 import sys
+import time
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -26,6 +29,7 @@ from checkpoint.files import read_config
 from checkpoint.locate import default_drafter, target_of
 from common.messages import Refusal, say
 from configurator import Settings
+from evaluation.scores import table
 from model import Drafter, block_mask
 from target import Target
 from target.info import TargetInfo
@@ -41,6 +45,11 @@ bits = 32  # for the drafter's layers: 32, 16, 8 or 4; fc always keeps 32
 head_bits: int | None = None  # gives the drafter's head a module and a precision of its own; by default it is fused
 target_bits = 32  # for the target, if it is written
 shortlist: int | None = None  # cut the drafter's head to this many first token ids, 0 for all; by default its own
+# timing the export in MNN's engine
+timed = False  # print the tokens a second with and without the drafter, and whether the texts agree
+prompts: list[str] | None = None  # by default three examples
+max_new_tokens = 128  # the longest answer
+threads = 4  # give no more than there are free cores
 
 # ---------------------------------------------------------------------------------------------------------------------
 # A PyTorch module becomes an MNN file: traced to ONNX, then put through MNN's native converter.
@@ -392,6 +401,69 @@ def write_drafter(path: Path, drafter: Drafter, head_rows: int, bits: int, head_
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# Timing an export
+
+REPEATS = 3  # of each prompt, with and without the drafter in turn; the fastest counts
+EXAMPLES = [
+    "A baker makes 12 trays of 8 rolls and sells 70 of the rolls. How many rolls are left?",
+    "Write a Python function that checks whether a number is prime.",
+    "Why is the sky blue?",
+]
+
+
+def load_engine(path: Path, drafting: bool, **overrides: Any) -> Any:
+    """MNN's engine, good for one prompt: with a drafter it keeps the last text's context, even after a reset."""
+    from _mnncengine import llm  # its wrapper, MNN.llm, drops results and the limit on tokens
+
+    engine = llm.create(str(path / "config.json"))
+    settings = {"sampler_type": "greedy", "jinja": {"context": {"enable_thinking": False}}, **overrides}
+    if not drafting:
+        settings |= {"speculative_type": "", "hidden_states": False}
+    engine.set_config(json.dumps(settings))
+    if not engine.load():
+        raise Refusal(f"MNN cannot load {path}: export it again")
+    return engine
+
+
+def timed_answer(path: Path, prompt: str, limit: int, drafting: bool) -> tuple[list[int], float]:
+    """The tokens, and how many came in a second, prefill included."""
+    engine = load_engine(path, drafting, thread_num=threads, memory="high")
+    ids = engine.tokenizer_encode(engine.apply_chat_template(prompt))
+    counted = limit - 1 if drafting else limit  # with a drafter, MNN does not count the first token
+    start = time.perf_counter()
+    tokens = engine.generate(ids, max(1, counted))[:limit]  # a drafted round can run past a stop token
+    return tokens, len(tokens) / (time.perf_counter() - start)
+
+
+def time_prompt(path: Path, prompt: str) -> dict[str, Any]:
+    plain_speeds = []
+    drafted_speeds = []
+    same_text = "yes"
+    for _ in range(REPEATS):
+        expected, speed = timed_answer(path, prompt, max_new_tokens, drafting=False)
+        plain_speeds.append(speed)
+        tokens, speed = timed_answer(path, prompt, len(expected), drafting=True)
+        drafted_speeds.append(speed)
+        if tokens != expected:
+            same_text = "NO"
+    return {
+        "prompt": prompt[:40],
+        "tokens": len(expected),
+        "plain tokens/s": max(plain_speeds),
+        "with the drafter": max(drafted_speeds),
+        "speed-up": max(drafted_speeds) / max(plain_speeds),
+        "same text": same_text,
+    }
+
+
+def print_speeds(path: Path) -> None:
+    """MNN logs to standard output. So the table gets a copy of that stream, and the stream itself goes to stderr."""
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as results:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        print(table([time_prompt(path, prompt) for prompt in prompts or EXAMPLES]), file=results)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # The folder
 
 STAGING = ".exporting"  # how the folder of an export in progress is named, which a kill leaves behind
@@ -434,6 +506,10 @@ def main(settings: Settings) -> None:
     check_installed()
     if not {bits, target_bits, head_bits} <= {32, 16, 8, 4, None}:
         raise Refusal("bits, head_bits and target_bits must each be 32, 16, 8 or 4")
+    if min(max_new_tokens, threads) < 1 or not all(prompts or EXAMPLES):
+        raise Refusal("max_new_tokens and threads must be 1 or more, and each of prompts must have some text")
+    if not timed:
+        settings.refuse_unused(dict.fromkeys(("prompts", "max_new_tokens", "threads"), "timed is off"))
     if settings.drafter:
         settings.refuse_unused({"out_dir": "drafter is given"})
     name = settings.drafter or default_drafter(out_dir)
@@ -468,7 +544,9 @@ def main(settings: Settings) -> None:
         say("DFlash 2's selector is left out: MNN takes each slot's best token on its own")
     if 0 < head_rows < config.vocab_size:
         say(f"Only the first {head_rows} token ids are drafted; --shortlist=0 keeps the whole head")
-    print(path / "config.json")
+    print(path / "config.json", flush=True)
+    if timed:
+        print_speeds(path)
 
 
 if __name__ == "__main__":
