@@ -11,7 +11,6 @@ from extensions.budget import best_prefix, pass_costs
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
 from extensions.selector import Selector
-from tools.fit_lookup import shares_by_order
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -20,14 +19,12 @@ def test_lookup_finds_what_a_scan_of_the_text_finds(seed):
     tokens, path = rng.choices(range(3), k=200), rng.choices(range(3), k=seed)
     lookup = Lookup(tokens[:50])
     lookup.extend(tokens[50:])
-    evidence = shares_by_order(lookup, tuple(path))
     for i, order in enumerate(ORDERS):
+        shares = lookup.boosts(tuple(path), torch.eye(len(ORDERS))[i].tolist())  # a weight on this order alone
         tail = (tokens + path)[-order:]
         followers = [tokens[at] for at in range(order, 200) if tokens[at - order : at] == tail][-MEMORY:]
         for token in range(3):
-            assert evidence.get(token, [0] * len(ORDERS))[i] == pytest.approx(
-                followers.count(token) / (len(followers) + 1)
-            )
+            assert shares.get(token, 0) == pytest.approx(followers.count(token) / (len(followers) + 1))
 
 
 def test_a_long_repeat_beats_the_drafter_and_the_children_stay_a_distribution():
