@@ -23,6 +23,7 @@ from typing import Any
 from tqdm import tqdm
 
 import configurator
+from checkpoint.drafter import load_models
 from checkpoint.folder import mark, refuse_to_replace
 from checkpoint.locate import default_drafter
 from common.devices import pick_device
@@ -30,16 +31,16 @@ from common.files import write_private
 from common.messages import Refusal, escape_controls, say
 from configurator import Settings
 from data.render import encode_prompt, parse_answer
-from ddtree import METHODS, check_budget, generate, needs_drafter
+from ddtree import METHODS, NO_BUDGET, check_budget, generate, needs_drafter
 from evaluation.acceptance import TextAlone, Trial, beside_lookup, explain_low_tau, own_tree
 from evaluation.peers import check_build, llama_cpp_contenders, python_contenders
 from evaluation.prompts import Question, draw_prompts
 from evaluation.replay import Recording, as_served, write_answers
 from evaluation.report import describe_code, describe_machine, print_results
-from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
+from evaluation.settings import check_template_takes, unused_cutoffs, unused_speedups
 from evaluation.tables import SERVED, Replays, prompt_rows, speed_tables, tau_tables
 from evaluation.timing import Contender, Timing, compare_texts, time_rounds, warm_up
-from model import Drafter, load_models
+from model import Drafter
 from target import Target
 from target.sampling import check_sampling, read_prompt
 
@@ -124,7 +125,7 @@ def unused_settings(settings: Settings) -> dict[str, str]:
         unused["tree_budget"] = "timed is False, and replays take tau_budget"
     if not timed and turns == 1 and compile:
         unused["compile"] = "timed is False, and it changes only the speed"
-    if set(chosen_methods()) <= FIXED_TREES:
+    if set(chosen_methods()) <= NO_BUDGET:
         unused |= dict.fromkeys(("tree_budget", "tau_budget"), "none of the methods takes a budget")
     return unused
 
@@ -133,19 +134,26 @@ def unused_settings(settings: Settings) -> dict[str, str]:
 # Speed
 
 
+def time_answer(target: Target, drafter: Drafter | None, ids: list[int], limit: int, **options: Any) -> Timing:
+    if target.graphs:  # so that no CUDA graph is recorded against the clock
+        from fast.rehearsal import rehearse
+
+        rehearse(target, drafter, ids, limit, **options, **sampling())
+    return time_rounds(generate(target, drafter, ids, limit, **options, **sampling()))
+
+
 def our_contenders(target: Target, drafters: dict[str, Drafter]) -> list[Contender]:
     """Each method, with each drafter if it needs one, and at each budget if it takes one."""
 
     def run(drafter: Drafter | None, method: str, budget: int | str, ids: list[int], limit: int, seed: int) -> Timing:
         target.prefill(ids[-1:])  # or the target would reuse the prompt's pass of the last contender
-        rounds = generate(target, drafter, ids, limit, tree_budget=budget, method=method, seed=seed, **sampling())
-        return time_rounds(rounds)
+        return time_answer(target, drafter, ids, limit, method=method, tree_budget=budget, seed=seed)
 
     contenders = []
     for method in chosen_methods():
         its_drafters: dict = drafters if needs_drafter(method) else {None: None}
         for name, drafter in its_drafters.items():
-            budgets = [None] if method in FIXED_TREES else as_list(tree_budget)
+            budgets = [None] if method in NO_BUDGET else as_list(tree_budget)
             for budget in budgets:
                 its_run = partial(run, drafter, method, 0 if budget is None else budget)
                 contenders.append(Contender(method, its_run, name, budget))
@@ -183,12 +191,7 @@ def measure_turns(target: Target, drafter: Drafter, questions: list[Question]) -
     """One conversation, in which a turn pays only for its new tokens."""
     method = "all" if "all" in chosen_methods() else chosen_methods()[-1]
     budget = as_list(tree_budget)[-1]
-    options = sampling()
-
-    def answer(ids: list[int]) -> Timing:
-        rounds = generate(target, drafter, ids, max_new_tokens, tree_budget=budget, method=method, seed=seed, **options)
-        return time_rounds(rounds)
-
+    answer = partial(time_answer, target, drafter, limit=max_new_tokens, method=method, tree_budget=budget, seed=seed)
     answer(target.tokenizer.encode("A warm-up"))
     user_texts = [text for question in questions for text in question.user_texts()]
     messages = [] if system is None else [{"role": "system", "content": system}]
@@ -217,7 +220,7 @@ def replay(drafter: Drafter, prompt_ids: list[list[int]], answers: list[list[int
         recording = Recording(drafter, ids, answers[index], max_new_tokens)
         for method in chosen_methods():
             for budget in budgets:
-                if budget == budgets[0] or method not in FIXED_TREES:  # else the rounds stand
+                if budget == budgets[0] or method not in NO_BUDGET:  # else the rounds stand
                     rounds = recording.rounds(drafter, method, budget, temperature, seed + index)
                 replays[budget][method].append(rounds)
 

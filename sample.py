@@ -19,17 +19,18 @@ from itertools import cycle, tee
 from typing import Any
 
 import configurator
+from checkpoint.drafter import load_models
 from checkpoint.locate import default_drafter
 from common.devices import pick_device
 from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
 from data.files import NOT_UTF8
 from data.render import encode_prompt, parse_answer
-from ddtree import check_budget, generate, needs_drafter
+from ddtree import NO_BUDGET, check_budget, generate, needs_drafter
 from evaluation.acceptance import USUAL_BUDGET, TextAlone, adds_nothing
 from evaluation.scores import tau
-from evaluation.settings import FIXED_TREES, check_template_takes, unused_cutoffs, unused_speedups
-from model import Drafter, load_models
+from evaluation.settings import check_template_takes, unused_cutoffs, unused_speedups
+from model import Drafter
 from target import Target, stream_text
 from target.sampling import check_sampling
 
@@ -91,6 +92,10 @@ def main(settings: Settings) -> None:
         messages.append({"role": "user", "content": turn})
         ids = encode_prompt(target.tokenizer, messages, thinking=thinking, max_length=target.max_length)
         its_seed = random.getrandbits(63) if seed is None else seed
+        if target.graphs:  # so that no CUDA graph is recorded against the clock
+            from fast.rehearsal import rehearse
+
+            rehearse(target, drafter, ids, max_new_tokens, **options)
         rounds = generate(target, drafter, ids, max_new_tokens, stop_strings=stop_strings, seed=its_seed, **options)
         answer, gains, seconds = show(target, rounds)
         report = f"{len(answer)} tokens in {len(gains)} passes: tau {len(answer) / max(len(gains), 1):.2f}"
@@ -104,7 +109,7 @@ def main(settings: Settings) -> None:
 def unused_settings(settings: Settings) -> dict[str, str]:
     """The settings that others switch off, each with the reason."""
     unused = unused_cutoffs(settings)
-    if method in FIXED_TREES:
+    if method in NO_BUDGET:
         unused["tree_budget"] = f"method {method} takes no budget"
     if not needs_drafter(method):
         unused["block_size"] = f"method {method} uses no drafter"

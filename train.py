@@ -29,7 +29,7 @@ from model import Drafter, Recipe
 from target import Target
 from training.divergence import is_sound, not_finite
 from training.evaluate import Evaluator, given_prompts, held_out_prompts
-from training.export import check_exported, export_step, keeps_up
+from training.export import check_exported, export_step, keeps_up, record_of
 from training.folder import clear_run, open_folder
 from training.log import Log
 from training.optimizer import Optimizer
@@ -179,6 +179,7 @@ def train(
 
     # `progress` is where the run stands: its step, epoch and row, its log, and the step that it has exported.
     progress = resumed or Progress(settings.stored(), config={}, data=corpus.checksum)
+    drafter.config.trained_on = record_of(target, corpus, settings)  # which goes with an export
     if resumed:
         check_exported(drafter, evaluator, progress, settings, ranks)
     elif ranks.rank == 0:
@@ -332,7 +333,6 @@ def make_recipe(settings: Settings, noise: float) -> Recipe:
         dpace=settings.dpace,
         kl_weight=settings.kl_weight,
         teacher_temperature=settings.teacher_temperature,
-        soft_selector=settings.soft_selector,
         cap_weight=settings.cap_weight,
         cap_temperature=settings.cap_temperature,
         noise_kind=settings.noise_kind,

@@ -60,17 +60,16 @@ class Trial(NamedTuple):
 
 
 def training_record(
-    tokenizer: Tokenizer, corpus: Corpus, temperature: float | list[float] | None, held_out_tau: float, tree_budget: int
+    tokenizer: Tokenizer, corpus: Corpus, temperature: float | list[float] | None, tree_budget: int
 ) -> dict[str, Any]:
-    """For DrafterConfig.trained_on. A tau of 0 is one that was not measured."""
+    """For DrafterConfig.trained_on. An export adds the tau."""
     exchanges = []
     for row in corpus.trained_on(DESCRIBED_DOCUMENTS):
         ids = row.input_ids[0].tolist()
         edges = np.flatnonzero(np.diff([False, *row.loss_mask[0].tolist(), False]))
         exchanges += [(ids[:start], ids[start:end]) for start, end in edges.reshape(-1, 2)]
     temperatures = None if temperature is None else np.unique(temperature).tolist()
-    scores = {"tau": held_out_tau or None, "tree_budget": tree_budget}
-    return describe(tokenizer, exchanges) | {"temperatures": temperatures} | scores
+    return describe(tokenizer, exchanges) | {"temperatures": temperatures, "tree_budget": tree_budget}
 
 
 def describe(tokenizer: Tokenizer, exchanges: Sequence[Exchange]) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from configurator import Settings
 from data.template import ANY_PROMPT, MARK, is_shown_whole, render, style_of
 from target.sampling import COLDEST
 
-FIXED_TREES = {"plain", "chain"}  # the methods that take no budget
-
 
 def unused_cutoffs(settings: Settings) -> dict[str, str]:
     """For `Settings.refuse_unused`: each setting that nothing would read, with the reason."""

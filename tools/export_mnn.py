@@ -30,7 +30,7 @@ from checkpoint.locate import default_drafter, target_of
 from common.messages import Refusal, say
 from configurator import Settings
 from evaluation.scores import table
-from model import Drafter, block_mask
+from model import Drafter, View, block_mask
 from target import Target
 from target.info import TargetInfo
 
@@ -353,7 +353,7 @@ class DrafterGraph(nn.Module):
             document_start = all_positions[0, :1]
             visible = block_mask(context_positions, block_positions, document_start, layer.causal, layer.window)
             mask = zero_mask[0, 0, :, :1] + MASKED * (1 - visible.float())  # the trace would drop an unused input
-            x = layer(x, block_rope, keys_values, [(slice(None), mask)])
+            x = layer(x, block_rope, [View(keys_values, mask)])
         return self.head(self.drafter.norm(x))
 
 

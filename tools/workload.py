@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from checkpoint.drafter import new_drafter
 from common.devices import pick_dtype
 from common.messages import Refusal
 from configurator import Settings
@@ -170,7 +171,8 @@ class Step:
         torch.manual_seed(0)
         start = settings.but(init_from="scratch") if settings.init_from == "resume" else settings
         with target.device:
-            self.drafter = Drafter(drafter_config(target, start), target)
+            self.drafter = new_drafter(drafter_config(target, start), target)
+        self.drafter.soft_selector = settings.soft_selector
         self.optimizer = Optimizer(self.drafter, settings, FullestRank(settings.ranks))
         self.recipe = make_recipe(settings, settings.noise_start)
         self.update()  # the first makes the optimiser's state

@@ -1,13 +1,17 @@
 """Which step's drafter goes to out_dir/drafter."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from common.messages import Refusal, say
 from configurator import Settings
+from data.pack import Corpus
+from evaluation.acceptance import training_record
 from evaluation.scores import tau
 from model import Drafter
+from target import Target
 from training.evaluate import Evaluator, is_clearly_worse
 from training.folder import export_drafter, has_drafter_on_top
 from training.ranks import Ranks
@@ -16,13 +20,19 @@ from training.state import Progress
 EVALUATION_SETTINGS = ("eval_data", "eval_prompts", "eval_tokens", "tree_budget")
 
 
+def record_of(target: Target, corpus: Corpus, settings: Settings) -> dict[str, Any]:
+    """What the drafter is trained on. The temperature is known only of answers that the target wrote in this run."""
+    is_written = any(Path(settings.out_dir).glob("conversations/*.jsonl"))
+    return training_record(target.tokenizer, corpus, settings.temperature if is_written else None, settings.tree_budget)
+
+
 def export_step(out: Path, drafter: Drafter, progress: Progress, ranks: Ranks, tau_tree: float = 0.0) -> None:
     """Write the drafter to out_dir/drafter. A `tau_tree` of 0 says that the drafter has not been evaluated."""
     progress.exported_step = progress.step
     progress.best_tau = tau_tree
     progress.engine_tau = None
     if ranks.rank == 0:
-        export_drafter(out, drafter)
+        export_drafter(out, drafter, tau_tree)
 
 
 def keeps_up(rounds: list[list[int]], progress: Progress) -> bool:
@@ -64,4 +74,4 @@ def check_exported(
     config = drafter.config.as_saved()
     target_has_moved = exported.config != config
     if ranks.rank == 0 and (target_has_moved or has_drafter_on_top(out)):
-        export_drafter(out, Drafter.from_pretrained(out, drafter.target, config, torch.bfloat16))
+        export_drafter(out, Drafter.from_pretrained(out, drafter.target, config, torch.bfloat16), progress.best_tau)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from checkpoint.config import FULL, SLIDING, DrafterConfig
+from checkpoint.drafter import new_drafter
 from checkpoint.files import read_config, read_weights
 from common.messages import Refusal, say
 from configurator import Settings, as_flags
@@ -51,7 +52,9 @@ def drafter_config(target: Target, settings: Settings, saved: dict[str, Any] | N
 def build_drafter(target: Target, settings: Settings, saved: dict[str, Any] | None, quiet: bool) -> Drafter:
     """In fp32, for the optimiser to take its master weights from. A resumed run loads its weights with its state."""
     torch.manual_seed(settings.seed % 2**64)
-    drafter = Drafter(drafter_config(target, settings, saved), target)
+    drafter = new_drafter(drafter_config(target, settings, saved), target)
+    if drafter.config.selector_rank:
+        drafter.soft_selector = settings.soft_selector
     if not saved and settings.init_from != "scratch":
         weights = read_weights(settings.init_from, like=drafter.state_dict(), allow_missing=True)
         fresh = drafter.load_state_dict(weights, strict=False).missing_keys
@@ -136,6 +139,6 @@ def _reshaped(start: DrafterConfig, asked: dict[str, Any], settings: Settings) -
 
 def _lost_tensors(start: DrafterConfig, changed: DrafterConfig, target: Target) -> list[str]:
     with torch.device("meta"):
-        before = Drafter(start, target).state_dict()
-        after = Drafter(changed, target).state_dict()
+        before = new_drafter(start, target).state_dict()
+        after = new_drafter(changed, target).state_dict()
     return [name for name, tensor in before.items() if name not in after or after[name].shape != tensor.shape]
