@@ -14,7 +14,7 @@ ORDERS = (1, 2, 3, 4, 6, 10)  # the lengths of match that are told apart
 MEMORY = 8  # occurrences kept of each, so that a node costs the same at any length of text
 WIDTH = 32  # of the drafter's children, the most that are blended: each node sorts its own
 
-# Fitted by maximum likelihood, to the target's answers to tools/tuning.jsonl.
+# Fitted by maximum likelihood, on the documents that a drafter's run held out.
 # They are the log of the least probability, the power of the drafter's, and a weight per order.
 WITH_DRAFTER = (-4.04, 0.79, 0.9, 2.03, 1.32, 0.81, 1.49, 3.13)
 ALONE = (-3.86, 0.58, 2.42, 2.4, 1.3, 1.0, 1.34, 2.63)

@@ -120,7 +120,7 @@ def checksum(model: nn.Module, but: Container[Tensor] = frozenset()) -> int:
 
 def drop_cache_if_edited(drafter: Any, target: Any) -> None:
     """Give the drafter a new cache if either model has changed. Whatever else is made from it is kept by its cache."""
-    now = (checksum(drafter), target.checksum, drafter.target.checksum)
+    now = (checksum(drafter), target.checksum, drafter.target, drafter.target.checksum)
     if _cache_checksums.get(drafter.cache) != now:
         drafter.cache = type(drafter.cache)()
         _cache_checksums[drafter.cache] = now

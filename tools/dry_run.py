@@ -9,6 +9,7 @@ floors on an H100 (tools/meter.py) for a typical row, and memory is for the wors
 
 import math
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 
@@ -19,9 +20,11 @@ from configurator import Settings
 from ddtree import generate
 from evaluation.replay import ANSWERS_AT_ONCE
 from evaluation.scores import table
+from fast.graphs import Graphs
 from model import Drafter
 from target import Target
 from target.batch import Batch
+from target.decoder import Decoder
 from target.deltanet import Backlog
 from tools.meter import Meter, metered
 from tools.workload import Step, check_made_up_run, full_batch, made_up_row, random_target
@@ -36,6 +39,7 @@ turns = 1.0  # answers in a mean conversation, for the hours; WildChat has 2.5
 
 GIB = 2**30
 NODES = 64
+LENGTHS = (128, 8192)  # of the text, for a round
 CURES = {
     "writing a token": "lower write_batch_size",
     "the target's pass": "lower row_length",
@@ -94,16 +98,21 @@ def count_training(meter: Meter, target: Target, settings: Settings) -> dict[str
     batch.prefill()
     costs["evaluation"] = Counter(peak=meter.take()["peak"])
     del batch
-    return costs | {f"decoding a round of {NODES} nodes": count_round(meter, step.drafter.eval())}
+    for length in LENGTHS:
+        costs[f"a round of {NODES} nodes at {length:,} tokens"] = count_round(meter, step.drafter.eval(), length)
+    return costs
 
 
-def count_round(meter: Meter, drafter: Drafter) -> Counter[str]:
-    """After a short prompt. Its memory is not a part of a run's, and is left out."""
+def count_round(meter: Meter, drafter: Drafter, length: int) -> Counter[str]:
+    """At the padded shapes of CUDA graphs, as a text nears this length. Its memory is no part of a run's."""
     target = drafter.target
-    prompt = [0] * min(128, target.max_length // 2)
-    rounds = generate(target, drafter, prompt, len(prompt), tree_budget=NODES, method="ddtree")
-    for _ in range(2):  # the prompt's pass, and the round that caches the drafter's context
+    target.graphs = Graphs(target.device, enabled=False, compile=True)  # which fixes the shapes, and records nothing
+    length = min(length, target.max_length)
+    prompt = [0] * (length - min(NODES + 32, length // 2))
+    rounds = generate(target, drafter, prompt, length, tree_budget=NODES, method="ddtree")
+    with patch.object(Decoder, "chunk_length", return_value=length):  # one pass is the quickest to count
         next(rounds)
+    next(rounds)  # the first round also checks the draft
     meter.take()
     next(rounds)
     cost = meter.take()

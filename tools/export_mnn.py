@@ -27,6 +27,7 @@ import configurator
 from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config
 from checkpoint.locate import default_drafter, target_of
+from common.files import DRAFT, replacing
 from common.messages import Refusal, say
 from configurator import Settings
 from evaluation.scores import table
@@ -466,8 +467,6 @@ def print_speeds(path: Path) -> None:
 # ---------------------------------------------------------------------------------------------------------------------
 # The folder
 
-STAGING = ".exporting"  # how the folder of an export in progress is named, which a kill leaves behind
-
 
 def read_llmexport_config(path: Path, config: DrafterConfig) -> dict[str, Any]:
     """The config.json of a folder that MNN's llmexport.py made, once its target is found to fit the drafter.
@@ -477,7 +476,7 @@ def read_llmexport_config(path: Path, config: DrafterConfig) -> dict[str, Any]:
     if not (path / "config.json").exists():
         if (path / "llm.mnn").exists():
             raise Refusal(f"{path} has an llm.mnn but no config.json: restore that, or give a new --folder")
-        if any(not file.name.startswith(STAGING) for file in path.glob("*")):
+        if any(not file.name.startswith(DRAFT) for file in path.glob("*")):
             raise Refusal(f"{path} holds files that are no MNN export: give a new or empty --folder")
         return {}
     settings = _read_json(path / "config.json")
@@ -527,19 +526,16 @@ def main(settings: Settings) -> None:
     info = target_of(name, settings.target)
     check_target(info, writes_target)
     dtype = "float32" if writes_target else "bfloat16"  # a target that is not written only lends its head
-    target = Target.from_pretrained(info, "cpu", dtype)
+    target = Target.from_pretrained(info, "cpu", dtype, kernel=False)  # a trace cannot follow the kernel
     drafter = Drafter.from_pretrained(name, target, dtype=torch.float32)
 
     path.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=STAGING, dir=path) as scratch:  # a failure leaves the folder as it was
-        staging = Path(scratch)
+    with replacing(path) as staging:  # a failure leaves the folder as it was
         if writes_target:
             entries = write_target(staging, target, config.target_layer_ids, target_bits)
             entries["nanodflash_target"] = target.identity  # its name may be a path, and this folder is shipped
         entries |= write_drafter(staging, drafter, head_rows, bits, head_bits)
         (staging / "config.json").write_text(json.dumps(entries, indent=2, ensure_ascii=False) + "\n", "utf-8")
-        for file in sorted(staging.iterdir()):
-            file.replace(path / file.name)
     if config.selector_rank:
         say("DFlash 2's selector is left out: MNN takes each slot's best token on its own")
     if 0 < head_rows < config.vocab_size:

@@ -2,7 +2,8 @@
 
 Each ATen operation on such tensors is one kernel, and takes at least max(FLOPs / 700 T, bytes / 3.0 T, 2 µs). Views
 are free, and so is work on the host. Attention, `rms_norm` and flash-linear-attention's DeltaNet are fused on CUDA,
-and count as one kernel forward and one backward. Attention is charged for the pairs that it masks, too.
+and count as one kernel forward and one backward. Attention is charged for the pairs that it masks, too. Where
+its thread blocks are too few to fill the GPU, it takes as long as one of them needs to walk all the keys.
 """
 
 import math
@@ -19,9 +20,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from fast.attention import ENOUGH_BLOCKS, sdpa_blocks
+
 FLOPS_PER_SECOND = 700e12
 BYTES_PER_SECOND = 3.0e12
 SHORTEST_KERNEL = 2e-6  # seconds
+SECONDS_A_KEY = 35e-9  # for one thread block of SDPA; an estimate
 
 # Operations that do not read all of their first input
 GATHERS = ("embedding", "gather", "index", "index_select")  # read only as much of it as they return
@@ -154,7 +158,8 @@ def _flops(func: Any, args: tuple, kwargs: dict, result: Any) -> int:
     """By PyTorch's own formulas, which cover matrix products and convolutions. All else counts as 0."""
     out_of_place = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), None)
     formula = flop_registry.get(out_of_place)
-    return formula(*args, **kwargs, out_val=result) if formula else 0
+    operands = [arg for arg in args if not isinstance(arg, torch.dtype)]  # bmm's formula does not expect out_dtype
+    return formula(*operands, **kwargs, out_val=result) if formula else 0
 
 
 class Fused(torch.autograd.Function):
@@ -189,7 +194,12 @@ def metered() -> Iterator[Meter]:
         if attn_mask is not None and attn_mask.dtype == torch.bool:  # the kernel takes an additive mask
             attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
         flops = 4 * query.numel() * key.shape[2]  # two products, of 2 FLOPs a pair of numbers
-        return Fused.apply(meter, flops, query.transpose(1, 2), key, value, attn_mask).transpose(1, 2)
+        before = meter.cost["nanoseconds"]
+        output = Fused.apply(meter, flops, query.transpose(1, 2), key, value, attn_mask).transpose(1, 2)
+        if attn_mask is not None and sdpa_blocks(query) < ENOUGH_BLOCKS:
+            walk = round(key.shape[2] * SECONDS_A_KEY * 1e9)
+            meter.cost["nanoseconds"] = max(meter.cost["nanoseconds"], before + walk)
+        return output
 
     def rms_norm(x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
         return Fused.apply(meter, 0, x.contiguous(), weight)

@@ -28,6 +28,7 @@ from common.devices import pick_device, release_memory
 from common.messages import Refusal
 from configurator import Settings
 from evaluation.scores import table
+from fast import attention
 from model import Drafter
 from target import Target
 from target.deltanet import Backlog
@@ -52,9 +53,11 @@ contexts: list[int] = [128, 8192]  # lengths of the prompt before the timed roun
 rounds = 10  # timed for each figure, which is their median
 
 WARM_UP = 4  # rounds, in the first of which graphs are recorded
+UNSPLIT = "graphs, keys not split"  # by SDPA alone, without fast/attention.py
 CUDA_MODES = {
     "eager": dict(graphs=False),
     "graphs": dict(graphs=True),
+    UNSPLIT: dict(graphs=True),
     "compile": dict(graphs=True, compile=True),
 }
 RECIPES = {  # by the GiB that they need
@@ -196,12 +199,13 @@ def time_decoding(drafter: Drafter, context: int, settings: Settings) -> list[di
     for mode, options in modes.items():
         drafter.target = Target(base.model, **options)
         drafter.target.stop_ids = []
-        column = {
-            token: time_round(drafter, prompt, "plain", 0),
-            chain: time_round(drafter, prompt, "chain", drafter.config.block_size - 1),
-            tree: time_round(drafter, prompt, "all", tree_budget),
-            **time_parts(drafter, prompt, "all", tree_budget),
-        }
+        with patch.object(attention, "ENOUGH_BLOCKS", 0 if mode == UNSPLIT else attention.ENOUGH_BLOCKS):
+            column = {
+                token: time_round(drafter, prompt, "plain", 0),
+                chain: time_round(drafter, prompt, "chain", drafter.config.block_size - 1),
+                tree: time_round(drafter, prompt, "all", tree_budget),
+                **time_parts(drafter, prompt, "all", tree_budget),
+            }
         fell_back = options.get("graphs") and drafter.target.graphs.told  # a reason why there are no graphs
         heading = f"{mode}, fell back to eager" if fell_back else mode
         for name, took in column.items():

@@ -108,9 +108,8 @@ def clear_run(out: Path) -> None:
 def export_drafter(out: Path, drafter: Drafter, held_out_tau: float) -> None:
     """Write out/drafter. The path of a local target goes beside that folder, and not into its config.json."""
     config = drafter.config
-    exported = replace(
-        config, trained_on=(config.trained_on or {}) | {"tau": held_out_tau or None}
-    )  # 0 if not measured
+    record = (config.trained_on or {}) | {"tau": held_out_tau or None}  # 0 if it has not been measured
+    exported = replace(config, trained_on=record)
     if config.target and Path(config.target).is_absolute():
         write_private(out / TARGET_PATH, config.target)
         exported = replace(exported, target=None)

@@ -21,7 +21,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from checkpoint.folder import drafter_folder
-from common.files import FULL_DISK, read_tensors, write_synced, write_tensors
+from common.files import FULL_DISK, read_tensors, replacing, write_tensors
 from common.messages import NotFound, Refusal, refusing
 from configurator import Settings
 from model import Drafter
@@ -130,10 +130,8 @@ def remove_saves(out_dir: Path, but: str = "") -> None:
 def save_progress(out_dir: Path, progress: Progress, ranks: Ranks) -> None:
     """Replace progress.json in one piece. The tensors of its step must be in `progress.folder` already."""
     if ranks.rank == 0:
-        draft = out_dir / "state" / progress.folder / "progress.json"
-        with refusing(FULL_DISK):
-            write_synced(draft, [json.dumps(asdict(progress), indent=1).encode()])
-            draft.replace(out_dir / "state" / "progress.json")
+        with refusing(FULL_DISK), replacing(out_dir / "state" / "progress.json") as draft:
+            draft.write_text(json.dumps(asdict(progress), indent=1), encoding="utf-8")
 
 
 @torch.no_grad()
