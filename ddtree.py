@@ -6,7 +6,8 @@
                                   +- a ----- cat       and the miss, which is the next anchor
 
 Every token is the target's own pick, made as plain decoding would make it. The tree only decides how many of those
-picks one pass can see, so the text is exact at any temperature, whatever proposed the tree.
+picks one pass can see, so the text is exact at any temperature, whatever proposed the tree. The mean number of tokens
+that a pass gains is called tau.
 """
 
 import heapq
@@ -133,7 +134,7 @@ class Method:
         return ()
 
     def accept(self, tokens: list[int], tapped: Tensor) -> None:
-        """A round's new tokens, and the target's states at the nodes where it picked them."""
+        """A round's new tokens. `tapped` is one token behind them: it is of the old anchor and the accepted nodes."""
 
 
 class DDTree(Method):
@@ -187,7 +188,8 @@ def generate(
 ) -> Iterator[list[int]]:
     """Yield the tokens of each target pass, up to a stop, `max_new_tokens` or the end of the target's context.
 
-    `method` is one of METHODS: by default "all", or "plain" with no drafter. `block_size` can lower the drafter's.
+    `method` is one of METHODS. The default is "all", which is DDTree with extensions, or "plain" with no drafter.
+    `tree_budget` is the most nodes in a tree, and `block_size` can lower the drafter's.
     The other arguments mean what they do in transformers, and a sampling rule left at None is the checkpoint's.
     """
     sampler = Sampler(
@@ -203,7 +205,7 @@ def generate(
 
 
 def decode(target: Target, method: Method, sampler: Sampler) -> Iterator[list[int]]:
-    """`sampler` picks from the target's logits. It watches `answer` grow, and its `room` is 0 once that has ended."""
+    """`sampler` picks from the target's logits. It watches `answer` grow, and `room` is how many tokens may follow."""
     prompt, answer = sampler.prompt, sampler.answer
 
     # The prompt's pass gives the first token, with no tree.
@@ -215,7 +217,7 @@ def decode(target: Target, method: Method, sampler: Sampler) -> Iterator[list[in
     while sampler.room:
         # Guess, and run the target on the anchor and all the guesses at once.
         anchor = answer[-1]
-        tree = next_tree(method, anchor, max_depth=sampler.room - 1)
+        tree = next_tree(method, anchor, max_depth=sampler.room - 1)  # the miss is a token too
         depths = [0, *tree.depths]
         positions = [len(prompt) + len(answer) - 1 + depth for depth in depths]  # the anchor's, plus each node's depth
         logits, _ = target.verify([anchor, *tree.tokens], positions, tree.ancestors())

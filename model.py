@@ -9,7 +9,10 @@ The context reaches every layer as keys and values, and asks no queries. Tokens 
 own frozen embedding and head. `Drafter.draft` decodes one block, and `Drafter.forward` trains on many, through the
 same layers under the same mask rule.
 
-Shapes: T tokens in a row, C of context, A anchors, B block size, K tapped layers, H hidden size, V vocabulary.
+Training takes a row: several documents, packed end to end.
+
+Shapes: T tokens in a row, C of context, A anchors, B block size, K tapped layers, H hidden size, V vocabulary, and D
+the size of a head.
 """
 
 from __future__ import annotations
@@ -85,7 +88,7 @@ def block_mask(context: Tensor, blocks: Tensor, starts: Tensor, causal: bool, wi
 
 
 def rope_frequencies(config: Config) -> tuple[Tensor, float]:
-    """How fast each pair of a head's numbers turns with the position [size / 2], and a gain on the result."""
+    """How fast each pair of a head's numbers turns with the position [D / 2], and a gain on the result."""
     if config.rope_scaling:
         from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding  # slow to import
 
@@ -98,7 +101,7 @@ def rope_frequencies(config: Config) -> tuple[Tensor, float]:
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE on [heads, n, size]: each number in a head's first half turns with its partner in the second."""
+    """RoPE on [heads, n, D]: each number in a head's first half turns with its partner in the second."""
     cos, sin = rope.to(x.dtype)
     first_half, second_half = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-second_half, first_half], dim=-1) * sin
@@ -116,7 +119,7 @@ class RMSNorm(nn.RMSNorm):
 class View(NamedTuple):
     """What some consecutive blocks see."""
 
-    context: Tensor  # [2, key heads, C, size]: the keys and the values of a stretch of the context
+    context: Tensor  # [2, key heads, C, D]: the keys and the values of a stretch of the context
     mask: Tensor  # from `block_mask`
 
 
@@ -136,13 +139,13 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
 
     def keys_values(self, x: Tensor, rope: Tensor) -> Tensor:
-        """For context and blocks alike: [..., H] -> [2, key heads, n, size]."""
+        """For context and blocks alike: [..., H] -> [2, key heads, n, D]."""
         keys = rotate(self.k_norm(self._split_heads(self.k_proj(x))), rope)
         values = self._split_heads(self.v_proj(x))
         return torch.stack([keys, values])
 
     def attend(self, queries: Tensor, own: Tensor, view: View) -> Tensor:
-        """Queries [heads, n, size] on the context's keys and values, and then on the blocks' `own`."""
+        """Queries [heads, n, D] on the context's keys and values, and then on the blocks' `own`."""
         keys, values = torch.cat([view.context, own], dim=2)
         group = len(queries) // len(keys)  # heads that share their keys are stacked as extra queries
         stacked = queries.reshape(len(keys), -1, self.head_dim)
@@ -155,11 +158,11 @@ class Attention(nn.Module):
         own = self.keys_values(x, rope)
         sizes = [len(view.mask) for view in views]
         outputs = map(self.attend, queries.split(sizes, dim=1), own.split(sizes, dim=2), views)
-        joined = torch.cat([output.transpose(0, 1) for output in outputs])  # [A*B, heads, size]
+        joined = torch.cat([output.transpose(0, 1) for output in outputs])  # [A*B, heads, D]
         return self.o_proj(joined.reshape(*x.shape[:2], -1))
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        """[..., heads * size] -> [heads, n, size]"""
+        """[..., heads * D] -> [heads, n, D]"""
         return x.reshape(-1, x.shape[-1] // self.head_dim, self.head_dim).transpose(0, 1)
 
 
@@ -218,7 +221,7 @@ def gamma_weights(valid: Tensor, gamma: float) -> Tensor:
 
 def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
     """D-PACE: a slot counts by the accepted length that hangs on it, as the drafter now stands."""
-    reached = (0.5 + 0.5 * torch.exp(-ce.detach())).cumprod(1) * valid  # exp(-ce) is q(label)
+    reached = (0.5 + 0.5 * torch.exp(-ce.detach())).cumprod(1) * valid  # q(label) is exp(-ce), taken halfway to 1
     from_here_on = reached.flip(1).cumsum(1).flip(1)
     return from_here_on * valid
 
@@ -240,7 +243,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []  # whose context it holds
-        self.entries = torch.empty(0, 0, 0, 0, 0)  # [layers, 2, key heads, capacity, size]: keys and values
+        self.entries = torch.empty(0, 0, 0, 0, 0)  # [layers, 2, key heads, capacity, D]: keys and values
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -268,7 +271,7 @@ class Drafter(nn.Module):
     def __init__(self, config: Any, target: Target) -> None:
         """Of the target it uses the `embedding`, the `head`, the `softcap` on the head's logits, and the dtype."""
         super().__init__()
-        self.config = config  # a Config
+        self.config = config  # a Config, or checkpoint/config.py's subclass with what else config.json holds
         self.target = target  # not a Module, so its embedding and head never become our parameters
         self.fc = nn.Linear(len(config.target_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -281,12 +284,12 @@ class Drafter(nn.Module):
         self.cache = Cache()
 
     def rope(self, positions: Tensor) -> Tensor:
-        """Cosines and sines [2, n, size], in fp32 whatever the weights are in."""
+        """Cosines and sines [2, n, D], in fp32 whatever the weights are in."""
         angles = positions[:, None] * self.frequencies
         return torch.stack([angles.cos(), angles.sin()]) * self.rope_gain
 
     def encode_context(self, tapped: Tensor, positions: Tensor) -> Tensor:
-        """The target's states [C, K*H] as each layer's keys and values [layers, 2, key heads, C, size]."""
+        """The target's states [C, K*H] as each layer's keys and values [layers, 2, key heads, C, D]."""
         dtype = self.norm.weight.dtype
         if dtype == torch.float16:  # a sum of tens of thousands of large activations would overflow
             context = self.hidden_norm(F.linear(tapped.float(), self.fc.weight.float())).to(dtype)
@@ -343,7 +346,7 @@ class Drafter(nn.Module):
         return self.run_blocks(send(torch.tensor([anchor]), device), block, views)[0]
 
     # -----------------------------------------------------------------------------------------------------------------
-    # Training: many blocks of a row, which is several documents packed end to end
+    # Training: many blocks of a row
 
     def forward(
         self,
@@ -518,7 +521,7 @@ class Slots(NamedTuple):
 class Blocks(NamedTuple):
     """Where a row's blocks lie. This is worked out on the CPU, so that a GPU is never waited for.
 
-    Slot k of the anchor at place a guesses the token at a + k, which the target predicts from a + k - 1.
+    Slot k, from 1 up, of the anchor at place a guesses the token at a + k, which the target predicts from a + k - 1.
     """
 
     tokens: Tensor  # [T], the row's
