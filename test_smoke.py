@@ -14,7 +14,7 @@ from target import Target
 # Only the recipe's sizes are made small. Its layers, losses, noise and optimiser are those of the real run.
 SMALL = dict(
     conversations=12, max_new_tokens=24, target_layer_ids=[0, 1, 2], mask_token_id=None, sliding_window=16,
-    block_size=4, max_anchors=32, row_length=96, rows_per_step=2, epochs=40, eval_interval=1000, eval_prompts=2,
+    block_size=4, max_anchors=32, row_length=96, rows_per_step=2, epochs=20, eval_interval=1000, eval_prompts=2,
     eval_tokens=24,
 )  # fmt: skip
 

@@ -53,7 +53,7 @@ def test_each_part_of_a_round_is_charged_its_own_time(llama, method, monkeypatch
 
         monkeypatch.setattr(owner, name, slow)
 
-    drafter = random_drafter(Target.from_pretrained(llama, "cpu"))
+    drafter = random_drafter(Target.from_pretrained(llama, "cpu", kernel=False))
     drafter.target.stop_ids = []
     monkeypatch.setattr(timing, "clock", lambda: now[0])
     monkeypatch.setattr(timing, "rounds", 3)

@@ -108,7 +108,7 @@ def test_the_meter_charges_each_kernel_its_floor(inference):
 def test_the_forecast_matches_the_allocator_and_the_flop_counter_in_a_real_step(llama, dtype, recompute):
     sizes = dict(row_length=256, max_anchors=96, chunk_anchors=32, server="none")
     settings = settings_for(llama, dtype=dtype, recompute=recompute, **sizes)
-    costs, target = dry_run.forecast(settings), Target.from_pretrained(llama, "cpu", dtype)
+    costs, target = dry_run.forecast(settings), Target.from_pretrained(llama, "cpu", dtype, kernel=False)
     weights = sum(weight.nbytes for weight in target.model.parameters())
 
     def whole_step():
