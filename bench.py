@@ -26,7 +26,6 @@ import configurator
 from checkpoint.drafter import load_models
 from checkpoint.folder import mark, refuse_to_replace
 from checkpoint.locate import default_drafter
-from common.devices import pick_device
 from common.files import write_private
 from common.messages import Refusal, escape_controls, say
 from configurator import Settings
@@ -37,7 +36,7 @@ from evaluation.peers import check_build, llama_cpp_contenders, python_contender
 from evaluation.prompts import Question, draw_prompts
 from evaluation.replay import Recording, as_served, write_answers
 from evaluation.report import describe_code, describe_machine, print_results
-from evaluation.settings import check_template_takes, unused_cutoffs, unused_speedups
+from evaluation.settings import check_template_takes, unused_cutoffs
 from evaluation.tables import SERVED, Replays, prompt_rows, speed_tables, tau_tables
 from evaluation.timing import Contender, Timing, compare_texts, time_rounds, warm_up
 from model import Drafter
@@ -251,8 +250,7 @@ def remarks_on(drafter: Drafter, replays: Replays, trials: list[Trial]) -> list[
 
 def main(settings: Settings) -> None:
     check_settings()
-    chosen_device = pick_device(device)
-    settings.refuse_unused(unused_settings(settings) | unused_speedups(settings, chosen_device))
+    settings.refuse_unused(unused_settings(settings))
     refuse_to_replace(Path(out_dir), "bench.json")
     results = describe_code()  # now, as the checkout may be edited during the run
 
@@ -261,7 +259,7 @@ def main(settings: Settings) -> None:
     questions = [question for question, _ in drawn]
     groups = [its_groups for _, its_groups in drawn]
     folders = (settings.drafter or default_drafter(out_dir)).split(",")
-    target, loaded = load_models(folders, settings.target, str(chosen_device), dtype, compile, graphs, kernel)
+    target, loaded = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
     drafters = dict(zip(folders, loaded, strict=True))
     check_template_takes(settings, target.tokenizer)
     prompt_ids = []

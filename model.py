@@ -227,7 +227,7 @@ def dpace_weights(valid: Tensor, ce: Tensor) -> Tensor:
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(-1, dtype=torch.float32)  # as a product, its backward would need a C compiler on CUDA
+    return (first * second).sum(-1).float()  # as a matrix product, its backward would need a C compiler on CUDA
 
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:

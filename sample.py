@@ -21,7 +21,6 @@ from typing import Any
 import configurator
 from checkpoint.drafter import load_models
 from checkpoint.locate import default_drafter
-from common.devices import pick_device
 from common.messages import Refusal, escape_controls, refusing, say
 from configurator import Settings
 from data.files import NOT_UTF8
@@ -29,7 +28,7 @@ from data.render import encode_prompt, parse_answer
 from ddtree import NO_BUDGET, check_budget, generate, needs_drafter
 from evaluation.acceptance import USUAL_BUDGET, TextAlone, adds_nothing
 from evaluation.scores import tau
-from evaluation.settings import check_template_takes, unused_cutoffs, unused_speedups
+from evaluation.settings import check_template_takes, unused_cutoffs
 from model import Drafter
 from target import Target, stream_text
 from target.sampling import check_sampling
@@ -70,8 +69,7 @@ MAX_PROMPT = 16_000_000  # characters, or some four million tokens
 def main(settings: Settings) -> None:
     check_sampling(max_new_tokens, temperature, top_k, top_p, min_p)
     check_budget(tree_budget)
-    chosen_device = pick_device(device)
-    settings.refuse_unused(unused_settings(settings) | unused_speedups(settings, chosen_device))
+    settings.refuse_unused(unused_settings(settings))
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     messages = [] if system is None else [{"role": "system", "content": checked(system, "system")}]
@@ -80,7 +78,7 @@ def main(settings: Settings) -> None:
     folders = []
     if needs_drafter(method) or not settings.target:  # a drafter also names its target
         folders = [settings.drafter or default_drafter(out_dir)]
-    target, drafters = load_models(folders, settings.target, str(chosen_device), dtype, compile, graphs, kernel)
+    target, drafters = load_models(folders, settings.target, device, dtype, compile, graphs, kernel)
     check_template_takes(settings, target.tokenizer)
     drafter = drafters[0] if needs_drafter(method) else None
     options: dict[str, Any] = dict(tree_budget=tree_budget, method=method, block_size=block_size)

@@ -6,7 +6,8 @@
     python train.py --init_from=resume                                      # carry on after Ctrl-C or a crash
 
 The defaults are the DFlash paper's. Config files override them, and flags override both. out_dir/drafter always holds
-the best drafter so far, ready for sample.py, vLLM and SGLang. The rest of out_dir is private.
+a drafter that is ready for sample.py, vLLM and SGLang: see `export`. The rest of out_dir is private. A drafter's score
+is tau, the mean number of tokens that a pass of the target gains with it.
 """
 
 import math
@@ -71,12 +72,12 @@ layers = 5  # transformer layers
 sliding_layers = 0  # how many of them, from the first, see only a window and are causal in the block
 sliding_window = 2048  # in tokens
 is_causal: bool | None = None  # in the block, for all layers, as llama.cpp needs; None goes by sliding_layers
-target_layer_ids: list[int] | None = None  # whose outputs make the context, up to -2; None spreads five evenly
+target_layer_ids: list[int] | None = None  # whose outputs make the context, never the last; None spreads five evenly
 mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = None  # the width of the MLP; None is the target's
-selector_rank = 0  # above 0 makes a DFlash 2 drafter, with convolutions and a selector of this rank
+selector_rank = 0  # above 0 makes a DFlash 2 drafter, whose selector ranks a slot's tokens given the one before
 selector_top_k = 16  # tokens a slot that the selector ranks
-codebook_mlp = 256  # the selector learns from the target's embedding through MLPs this wide (UBTree); 0 for none
+codebook_mlp = 256  # the selector's tables learn from the target's embedding through MLPs this wide; 0 for none
 shortlist: int | None = 0  # train and draft on this many first token ids, and those in the text; 0 for all
 # the loss
 max_anchors = 512  # blocks a row
@@ -192,7 +193,7 @@ def train(
     def evaluate_and_save() -> None:
         """Log the held-out scores, export the drafter for serving if it qualifies, and save the state for resuming."""
         held_out_loss = evaluator.loss(drafter)
-        sound = is_sound(drafter, held_out_loss, progress)
+        sound = is_sound(drafter, held_out_loss, progress)  # neither its loss nor its weights have blown up
         scores = evaluator(drafter, settings.tree_budget)
         rounds = scores.pop("rounds")  # for each prompt, the tokens that each pass of the target gains
         log.evaluation(scores | {"held_out_loss": held_out_loss})
@@ -268,9 +269,9 @@ def train(
                 log.losses()
 
         lacks_last = settings.export == "last" and progress.exported_step != progress.step
-        needs_export = lacks_last or not progress.best_tau  # which is 0 until an evaluated drafter is exported
+        needs_export = lacks_last or not progress.best_tau  # export_step sets that, once it is given a tau
 
-        # A signal has stopped the run. Save with no evaluation, as there may be little time.
+        # A signal has stopped the run. Save without measuring tau, as there may be little time.
         if done < 1:
             if is_sound(drafter, evaluator.loss(drafter), progress):
                 if needs_export:

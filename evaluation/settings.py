@@ -1,6 +1,5 @@
 """A setting that is given to sample.py or bench.py either takes effect or is refused."""
 
-import torch
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common.messages import Refusal
@@ -14,18 +13,6 @@ def unused_cutoffs(settings: Settings) -> dict[str, str]:
     if settings.temperature < COLDEST:
         return dict.fromkeys(("top_k", "top_p", "min_p"), "temperature is 0, which is greedy")
     return {}
-
-
-def unused_speedups(settings: Settings, device: torch.device) -> dict[str, str]:
-    """Likewise. `--kernel=False` is accepted on any device, so that one command runs everywhere."""
-    unused = {}
-    if settings.kernel and device.type != "cpu":
-        unused["kernel"] = f"the device is {device.type}, and the kernel is for CPUs"
-    elif settings.kernel and settings.compile:
-        unused["kernel"] = "compile is on, and takes the kernel's place"
-    if device.type != "cuda":
-        unused["graphs"] = f"the device is {device.type}, and graphs are CUDA's"
-    return unused
 
 
 def check_template_takes(settings: Settings, tokenizer: Tokenizer) -> None:

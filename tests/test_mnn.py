@@ -144,7 +144,7 @@ def test_same_text_and_same_rounds(request, family):
     assert run(root / "mnn", drafting=False) == expected
     assert run(root / "mnn", drafting=True)[:LENGTH] == expected
 
-    with patch.object(drafter, "candidate_selector", None):
+    with patch.object(drafter, "candidate_selector", None, create=True):
         rounds = [len(tokens) for tokens in generate(drafter.target, drafter, PROMPT, LENGTH, 0.0, 4, method="chain")]
     assert max(rounds) >= 4 and len(set(rounds[1:-1])) > 1  # some drafts are taken, and some are cut
     written = 1

@@ -3,7 +3,6 @@ import shutil
 import sys
 
 import pytest
-import torch
 from scripts import ROOT, downloaded, run
 from tiny import greedy, random_drafter, save_target
 
@@ -110,16 +109,6 @@ def test_a_system_prompt_that_the_template_ignores_is_refused(target, tmp_path):
         run("sample.py", prompt="hi", system="Be brief.")
 
 
-@pytest.mark.parametrize("device, flags", [("cuda", {}), ("cpu", dict(compile=True))])
-def test_the_kernel_is_refused_where_it_cannot_run_but_can_always_be_turned_off(device, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.devices.pick_device", lambda _: torch.device(device))
-    (tmp_path / "off.py").write_text("kernel = False")
-    with pytest.raises(SystemExit, match="--kernel would have no effect"):
-        run("sample.py", str(tmp_path / "off.py"), kernel=True, **flags)
-    with pytest.raises(SystemExit, match="the prompt is empty"):  # which is checked later
-        run("sample.py", kernel=False, prompt=" ", **flags)
-
-
 def test_gguf_and_mlx_are_refused_by_name(target, tmp_path):
     (tmp_path / "download").mkdir()
     for name in ("download/small.gguf", "sha256-0"):
@@ -182,8 +171,6 @@ def test_with_no_drafter_in_out_the_bundled_one_is_used(tmp_path, capsys, monkey
         ("sample.py", dict(prompt="x", drafter="out", out_dir="other"), "--out_dir would have no effect"),
         ("sample.py", dict(prompt="x", prompt_file="a.txt"), "--prompt_file would have no effect"),
         ("sample.py", dict(prompt="x", thinking=True), "thinking has no effect"),
-        ("sample.py", dict(prompt="x", device="cpu", graphs=False), "--graphs would have no effect"),
-        ("bench.py", dict(device="cpu", graphs=False), "--graphs would have no effect"),
         ("bench.py", dict(timed=False, compile=True), "--compile would have no effect"),
         ("bench.py", dict(top_p=0.5), "--top_p would have no effect"),
         ("bench.py", dict(categories="chat"), "--categories would have no effect"),
