@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RUNTIME := torch==2.13.0 transformers==5.27.1 numpy==2.4.6 tqdm==4.70.2
+SERVER := openai==3.76.1 fastapi==0.170.1 starlette==1.11.2 uvicorn==0.58.0 pydantic==2.14.4
 PLUG_INS := peft==0.22.0 accelerate==1.16.0 bitsandbytes==0.51.0 compressed-tensors==0.21.0 apache-tvm-ffi==0.1.16
 
 .PHONY: sample demo test lint gpu
@@ -40,6 +41,7 @@ lint: .venv/.lint
 # dflash and trl are oracles: the tests read the one's model and the other's chat templates, and need nothing they pin.
 .venv/.test: .venv/.runtime
 	$(INSTALL) $(RUNTIME) pytest==9.2.0 pytest-xdist==3.9.0 datasets==5.2.0 matplotlib==3.11.2
+	$(INSTALL) $(RUNTIME) $(SERVER)
 	$(INSTALL) --only-binary=:all: $(RUNTIME) $(PLUG_INS) || echo "No wheels of adapters or quantisers: some tests will be skipped"
 	$(INSTALL) --only-binary=:all: $(RUNTIME) MNN==3.6.1 onnx==1.24.0 || echo "No MNN wheel: its tests will be skipped"
 	$(INSTALL) --no-deps dflash==0.1.0 trl==1.20.0 xgrammar==0.2.9
