@@ -1,5 +1,6 @@
 """The target: a frozen Hugging Face model that gives hidden states to learn from, and verifies trees."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from common.devices import has_values, pick_device, pick_dtype, send, without_cudnn
@@ -36,8 +37,19 @@ HAS_FAST = (Path(__file__).parents[1] / "fast").is_dir()  # a fork may have dele
 DERIVED = ("identity", "decoder", "graphs", "_history", "kernel")  # made from the model, and anew when it changes
 
 
+def frozen(layer: Any) -> Any:
+    """The layer as a drafter borrows it: on the same memory, but no gradient reaches the model through it."""
+    if not any(parameter.requires_grad for parameter in layer.parameters()):
+        return layer
+    detached = {id(each): nn.Parameter(each.detach(), requires_grad=False) for each in layer.parameters()}
+    return copy.deepcopy(layer, detached)
+
+
 class Target(TargetInfo):
-    """Decodes one sequence at a time: `prefill`, then `verify` and `commit` for each round. `.model` is untouched."""
+    """Decodes one sequence at a time: `prefill`, then `verify` and `commit` for each round.
+
+    The model is put in eval mode, and is otherwise untouched.
+    """
 
     kernel: Any = None  # a fast.target.KernelTarget, if kernel.c runs this model
 
@@ -45,7 +57,7 @@ class Target(TargetInfo):
         self, model: Any, tokenizer: Any = None, compile: bool = False, graphs: bool = True, kernel: bool = True
     ) -> None:
         super().__init__(model.name_or_path, model.config, model.generation_config, tokenizer)
-        self._model = model.requires_grad_(False)
+        self._model = model
         self.compile = compile
         self._wants_graphs = graphs and HAS_FAST
         self._wants_kernel = kernel and HAS_FAST and not compile
@@ -72,7 +84,7 @@ class Target(TargetInfo):
         info = name_or_dir if isinstance(name_or_dir, TargetInfo) else read_info(name_or_dir)
         for_kernel = kernel and HAS_FAST and not compile and device.type == "cpu"
         model = load_model(info, device, dtype, for_kernel)
-        return cls(model, info.tokenizer, compile, graphs, kernel)
+        return cls(model.requires_grad_(False), info.tokenizer, compile, graphs, kernel)
 
     # -----------------------------------------------------------------------------------------------------------------
     # The model, which may be edited between two texts
@@ -113,8 +125,8 @@ class Target(TargetInfo):
             is_real = has_values(next(model.parameters()))
             logits = own_logits(model) if is_real else None  # first: some quantised models unpack in their first pass
             self.body = model.get_decoder()
-            self.embedding = plain_embedding(model)
-            self.head = plain_head(model)
+            self.embedding = frozen(plain_embedding(model))
+            self.head = frozen(plain_head(model))
             self.device = self.head.weight.device
             self.dtype = self.head.weight.dtype
             self._reference = Reference(self.body, self.head)
@@ -146,6 +158,7 @@ class Target(TargetInfo):
         model = self._model
         facts: list[object] = [checksum(model, but={layer.weight for layer in self._narrow_layers()})]
         facts.append(ignored_generation_mode(model))  # the sampler reads the rest of that config for each text
+        facts += [parameter.requires_grad for parameter in model.parameters()]  # which `frozen` has read
         if any(map(hooks_of, model.modules())):  # a hook may read anything, so only a pass tells what it does now
             with without_cudnn(self.device):
                 two_tokens = torch.arange(2, device=model.device)[None]
