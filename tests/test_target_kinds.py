@@ -112,7 +112,8 @@ def test_a_model_without_values_can_be_a_target(base):
     for mode in (FakeTensorMode(), torch.device("meta")):
         with mode:
             model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(base))
-            assert Target(model).head is model.lm_head
+            assert Target(model).head.weight.untyped_storage() is model.lm_head.weight.untyped_storage()
+            assert Target(model.requires_grad_(False)).head is model.lm_head
 
 
 def test_changes_in_place_are_followed(base):
