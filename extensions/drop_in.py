@@ -122,7 +122,7 @@ class TreeGenerate:
             text.streamer.end()
         if not prepared["generation_config"].return_dict_in_generate:
             return text.ids
-        cache = {name: value for name, value in prepared.items() if isinstance(value, Cache)}
+        cache: dict[str, Any] = {name: value for name, value in prepared.items() if isinstance(value, Cache)}
         if cache:  # the caller may go on from it, so the model's own pass fills it
             model(input_ids=text.ids[:, :-1].to(model.device), use_cache=True, logits_to_keep=1, **cache)
         return GenerateDecoderOnlyOutput(sequences=text.ids, **cache)
@@ -196,7 +196,7 @@ class PreparedSampler(Sampler):
     ) -> None:
         self.prompt = read_prompt(target, input_ids)
         self.answer = []
-        self.ids = input_ids
+        self.ids: Any = input_ids
         self.processors = logits_processor
         self.criteria = stopping_criteria
         self.streamer = streamer
