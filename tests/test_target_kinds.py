@@ -131,7 +131,7 @@ def test_changes_in_place_are_followed(base):
         change()
         answers.append(text(generate(target, None, PROMPT, 10)))
         assert answers[-1] == greedy(target, PROMPT, 10) != answers[-2]
-    assert target.head is model.lm_head
+    assert target.head.weight.is_set_to(model.lm_head.weight) and target.head.bias.is_set_to(model.lm_head.bias)
 
 
 def decode_plainly(target, limit=10):
