@@ -89,8 +89,12 @@ class DrafterConfig(Config):
         if self.mask_token_id in _reserved_tokens(target):
             raise Refusal(f"mask_token_id {self.mask_token_id} is a padding or stop token: leave it as None")
 
+    def check_native(self, action: str) -> None:
+        """Refuses the action for a drafter in another layout than z-lab's: see imported.py."""
+
     def retargeted(self, target: Target) -> "DrafterConfig":
         """For fine-tuning on another target of the same width. Keeps the taps and the mask token where they fit."""
+        self.check_native("fine-tune")
         borrowed = _fields_from_target(target, taps=len(self.target_layer_ids))
         del borrowed["hidden_size"]
         if borrowed["num_target_layers"] == self.num_target_layers:

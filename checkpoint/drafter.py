@@ -7,6 +7,7 @@ import torch
 
 from checkpoint.config import DrafterConfig
 from checkpoint.files import read_config, read_weights, write_drafter
+from checkpoint.imported import ImportedConfig
 from checkpoint.locate import target_of
 from common.messages import Refusal
 from model import Drafter
@@ -18,7 +19,11 @@ def new_drafter(config: DrafterConfig, target: Target, base: type[Drafter] = Dra
     """With random weights. `base` may be a subclass of one's own."""
     config.check_fits(target)
     needed = Drafter
-    if config.selector_rank:
+    if isinstance(config, ImportedConfig) and not config.is_dflash2:
+        from extensions.imported import ImportedDrafter
+
+        needed = ImportedDrafter
+    elif config.selector_rank:
         from extensions.dflash2 import DFlash2Drafter
 
         needed = DFlash2Drafter
@@ -46,7 +51,7 @@ def load_drafter(
     if list(drafter.buffers()):  # but it need not hold a buffer
         drafter = new_drafter(config, target, base)
     config.note_if_trained_for_another(target)
-    drafter.load_state_dict(read_weights(name_or_dir, like=drafter.state_dict()), assign=True)
+    drafter.load_state_dict(read_weights(name_or_dir, like=drafter.state_dict(), config=config), assign=True)
     return drafter.to(target.device, dtype or target.dtype).eval()
 
 

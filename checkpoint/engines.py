@@ -26,6 +26,7 @@ NEUTRAL: dict[str, tuple] = {
     "rope_is_neox_style": (True,),
     "rope_interleave": (False,),
     "full_attention": (),  # RoPE by type of layer
+    "sliding_attention": (),
     # attention
     "attention_value_scale": (1,),
     "attention_sink_bias": (False,),
@@ -36,10 +37,12 @@ NEUTRAL: dict[str, tuple] = {
     "sample_from_anchor": (False,),
     "shift_label": (False,),
     "markov_rank": (0,),
+    "markov_head_type": ("vanilla",),
+    "dspark_bonus_anchor": (False,),
     "num_experts": (0,),
     "use_aux_hidden_state": (True,),
     "projector_type": ("dflash", "dflash2"),
-    "speculators_model_type": (),  # speculators' own layout, with a head and an embedding of its own
+    "speculators_model_type": (),  # imported.py has taken the kinds that we run
     "quantization_config": (),
 }
 TRANSLATED = {"causal", "causal_head", "use_swa", "swa_window_size"}  # other spellings of fields that we have
@@ -103,11 +106,12 @@ def served_top_k(top_k: int, width: int) -> int:
 
 
 def engine_notes(stored: dict[str, Any], family: str) -> Iterator[str]:
-    """Why llama.cpp cannot run a drafter as it was trained."""
+    """Where llama.cpp will not run a drafter as it was trained."""
     if not family.startswith(LLAMA_CPP_TAPS):
         yield f"llama.cpp cannot run this drafter: it does not tap the layers of a {family} target"
     elif len(set(stored["layer_types"])) > 1 and "is_causal" not in stored:
         yield (
-            "llama.cpp cannot run this drafter as it was trained: its sliding layers are causal and its full layers "
-            "are not, and llama.cpp has one flag for all. For llama.cpp, make sliding_layers 0 or equal to layers"
+            "llama.cpp will run this drafter under another mask, so its tau may be lower there: its sliding layers "
+            "are causal and its full layers are not, and llama.cpp has one flag for all. To serve there, train with "
+            "--is_causal=False"
         )

@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 from checkpoint.config import DrafterConfig
 from checkpoint.engines import engine_notes
 from checkpoint.folder import DRAFTER_FILES, drafter_folder, holds, local_target
+from checkpoint.imported import ImportedConfig, config_from_json
 from common.files import read_tensors, replacing, safetensors_paths, write_tensors
 from common.messages import NotFound, Refusal, refusing, say
 from target.supported import check_not_gguf
@@ -30,7 +31,7 @@ def read_config(name_or_dir: str | Path) -> DrafterConfig:
     try:
         if _find(name_or_dir, "mask_embedding.pt"):
             raise Refusal("it learnt its mask token in mask_embedding.pt, which nanodflash does not read: use another")
-        config = DrafterConfig.from_json(json.loads(path.read_text(encoding="utf-8-sig")))
+        config = config_from_json(json.loads(path.read_text(encoding="utf-8-sig")))
         config.target = config.target or local_target(path.parent)
         return config
     except Refusal as error:
@@ -53,7 +54,10 @@ def weight_files(name_or_dir: str | Path) -> list[str]:
 
 
 def read_weights(
-    name_or_dir: str | Path, like: dict[str, Tensor] | None = None, allow_missing: bool = False
+    name_or_dir: str | Path,
+    like: dict[str, Tensor] | None = None,
+    allow_missing: bool = False,
+    config: DrafterConfig | None = None,
 ) -> dict[str, Tensor]:
     """If `like` is given, the weights must have its names and shapes. With `allow_missing`, some of them will do."""
     files = weight_files(name_or_dir)
@@ -61,6 +65,8 @@ def read_weights(
         weights = {name: tensor for file in files for name, tensor in read_tensors(Path(file))}
     except (SafetensorError, FileNotFoundError) as error:  # the second is a shard that the index lists
         raise _damaged(name_or_dir, error) from error
+    if isinstance(config, ImportedConfig):
+        weights = config.our_weights(weights)
     if like is None:
         return weights
 
@@ -94,6 +100,7 @@ def write_drafter(
     overwrite: bool = False,
 ) -> None:
     """Both files are written whole before either replaces an old one. `family` is the target's model_type."""
+    config.check_native("save")
     folder = drafter_folder(Path(folder).expanduser())
     _check_free(folder, overwrite)
     weights = {  # copies, since safetensors refuses tied weights
