@@ -5,8 +5,9 @@ from itertools import islice
 
 from torch import Tensor
 
-from ddtree import Chain, Children, DDTree, Method, Node, best_first
+from ddtree import Chain, Children, DDTree, Method, Node, best_first, by_depth
 from extensions.children import drafted_children
+from extensions.imported import MarkovHead
 from extensions.lookup import WIDTH, Lookup
 from extensions.noise import GumbelNoise
 
@@ -21,6 +22,9 @@ class SelectedChain(Chain):
     def propose(self, anchor: int, max_depth: int) -> Iterable[Node]:
         hidden = self.drafter.draft(anchor)
         logits = self.drafter.logits(hidden)
+        selector = self.drafter.candidate_selector
+        if isinstance(selector, MarkovHead):  # DSpark's own chain picks from the whole vocabulary
+            return best_first(by_depth(selector.along_chain(anchor, logits), width=1), max_depth)
         return best_first(drafted_children(self.drafter, anchor, hidden, logits, width=1), max_depth)
 
 
