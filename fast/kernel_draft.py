@@ -16,8 +16,10 @@ class KernelPath(FastPath):
     def __init__(self, drafter: Any) -> None:
         super().__init__()
         self.first_row = torch.zeros(1, dtype=torch.long)
-        self.sees_all = torch.ones(drafter.block_size, drafter.block_size, dtype=torch.bool)
-        self.block = torch.full((1, drafter.block_size), drafter.config.mask_token_id)
+        self.first_slot = 0 if getattr(drafter.config, "sample_from_anchor", False) else 1  # see extensions/imported.py
+        self.rows = self.first_slot + drafter.block_size - 1
+        self.sees_all = torch.ones(self.rows, self.rows, dtype=torch.bool)
+        self.block = torch.full((1, self.rows), drafter.config.mask_token_id)
         if drafter.training or drafter.norm.weight.dtype != torch.float32:  # in training, weights change at any moment
             self.is_on = False
         elif any(hooks_of(module) or "forward" in vars(module) for module in drafter.modules()):
@@ -34,15 +36,15 @@ class KernelPath(FastPath):
     def draft(self, drafter: Any, anchor: int) -> Tensor:
         """The block's own keys and values land in the cache, past the context."""
         length = len(drafter.cache)
-        drafter.cache.reserve(length + drafter.block_size)
+        drafter.cache.reserve(length + self.rows)
         entries = drafter.cache.entries.flatten(0, 2)[None]
-        positions = torch.arange(length, length + drafter.block_size)[None]
+        positions = torch.arange(length, length + self.rows)[None]
         self.block.numpy()[0, 0] = anchor
         x = torch.embedding(drafter.target.embedding.weight, self.block).float()
         if drafter.config.input_embedding_scale != 1:
             x *= drafter.config.input_embedding_scale
         self.transformer.tree_pass(x, positions, self.sees_all, entries, self.first_row)
-        return x[0, 1:]
+        return x[0, self.first_slot :]
 
     def logits(self, drafter: Any, hidden: Tensor) -> Tensor:
         """By the 16-bit head that the target decodes with."""
