@@ -128,8 +128,9 @@ def test_the_engines_get_a_selector_that_they_take_and_we_keep_ours(target, tmp_
     assert config.dflash_config["selector_top_k"] == served and read_config(tmp_path).selector_top_k == top_k
 
 
-def test_saving_says_why_llama_cpp_cannot_run_a_drafter(target, tmp_path, capsys):
+def test_saving_says_where_llama_cpp_will_not_run_a_drafter_as_trained(target, tmp_path, capsys):
     assert save(target, tmp_path / "sliding", layer_types=[SLIDING] * 2, sliding_window=7).is_causal is True
+    save(target, tmp_path / "told", layer_types=[SLIDING, FULL], sliding_window=7, is_causal=False)
     assert "llama.cpp" not in capsys.readouterr().err
     save(target, tmp_path / "mixed", layer_types=[SLIDING, FULL], sliding_window=7)
     assert "llama.cpp has one flag" in capsys.readouterr().err
