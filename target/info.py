@@ -84,11 +84,19 @@ class TargetInfo:
 
 
 def _context_length(rope: dict, stated_length: int) -> int:
-    """Some configs state the length from before RoPE was stretched, and some the length after."""
+    """Some configs state the length from before RoPE was stretched, and some the length after.
+
+    longrope and dynamic RoPE turn every token of a pass otherwise once its last lies past some length, so one node
+    would change all the others. The context ends at that length, which for dynamic RoPE is the stated one.
+    """
+    original_length = rope.get("original_max_position_embeddings") or stated_length
+    if rope.get("rope_type") == "longrope":
+        return min(original_length, stated_length)
+    if rope.get("rope_type") == "dynamic":
+        return stated_length
     factor = 1
     if rope.get("rope_type") in ("yarn", "linear"):
         factor = rope.get("factor") or 1
-    original_length = rope.get("original_max_position_embeddings") or stated_length
     return max(stated_length, int(factor * original_length))
 
 

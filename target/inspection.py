@@ -90,10 +90,12 @@ def logit_bound_of(model: PreTrainedModel) -> float | None:
 def logit_scale_of(model: PreTrainedModel) -> float:
     """What the model multiplies its head's output by."""
     config = model.config.get_text_config()
-    multiplier = getattr(config, "logit_scale", None)
-    multiplier = getattr(model, "logit_scale", multiplier)  # Cohere's forward reads the model's own copy
-    divisor = getattr(config, "logits_scaling", 1)  # Granite's
-    return (multiplier or 1) / divisor
+    multiplier = getattr(config, "logit_scale", None) or getattr(config, "output_multiplier", None)
+    multiplier = getattr(model, "logit_scale", multiplier) or 1  # Cohere's forward reads the model's own copy
+    scaling = getattr(config, "logits_scaling", 1)
+    if config.model_type == "hyperclovax":  # Granite and MiniCPM3 divide by the same key
+        return multiplier * scaling
+    return multiplier / scaling
 
 
 def ignored_generation_mode(model: PreTrainedModel) -> str | None:
@@ -135,7 +137,8 @@ def _weights_checksum(tensors: Iterable[Tensor]) -> int:
     descriptions: list[object] = []
     products = []
     for tensor in tensors:
-        edits = None if tensor.is_inference() else tensor._version
+        is_read_whole = tensor.ndim == 1 and tensor.dtype == torch.float32  # longrope rewrites one in every pass
+        edits = None if tensor.is_inference() or is_read_whole else tensor._version
         descriptions.append((id(tensor), tensor.shape, tensor.dtype, edits))
         if is_ordinary(tensor) and has_values(tensor):
             descriptions.append(tensor.data_ptr())  # a graph, or the kernel, needs each weight to stay where it is

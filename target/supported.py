@@ -48,8 +48,6 @@ def check_supported(name: str, config: PreTrainedConfig) -> None:
         reason = f"the {min(unknown_layers)} layers of {family} have no tree pass. Use another family"
     elif not model_class._can_set_attn_implementation() or not hasattr(text_config, "max_position_embeddings"):
         reason = f"{family} does not use transformers' attention interface. Use another family"
-    elif any(rope.get("rope_type") in ("dynamic", "longrope") for rope in ropes_of(text_config)):
-        reason = "its RoPE changes with the length of a pass. Use a target with fixed RoPE scaling"
     elif any(getattr(text_config, key, None) for key in ("attention_chunk_size", "attn_temperature_tuning")):
         reason = f"the attention of {family} changes along a long text. Use another family"
     elif getattr(text_config, "use_bidirectional_attention", None) in (True, "all"):

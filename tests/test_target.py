@@ -111,7 +111,6 @@ def test_a_batch_shares_the_starts_of_prompts_and_keeps_the_states_that_it_makes
         (transformers.Llama4TextConfig(), "chunked_attention"),
         (transformers.Qwen3NextConfig(), "linear_attention"),
         (transformers.LlamaConfig(quantization_config=dict(quant_method="exl2")), "quantised with exl2"),
-        (transformers.LlamaConfig(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), "RoPE"),
         (transformers.Gemma3TextConfig(use_bidirectional_attention=True), "bidirectional"),
         (transformers.LlamaConfig(quantization_config=dict(quant_method="awq")), "quantised"),
     ],

@@ -10,7 +10,9 @@ import torch
 import transformers
 from tiny import (
     CHATML,
+    EYES,
     HYBRID,
+    LLAMA,
     OTHERS,
     QWEN_EYES,
     byte_tokenizer,
@@ -75,6 +77,41 @@ def assert_decodes_writes_and_teaches(target, tolerance=1e-4):
 @pytest.mark.parametrize("family", OTHERS)
 def test_other_families_come_in_by_the_check(family, tmp_path):
     assert_decodes_writes_and_teaches(Target.from_pretrained(save_target(tmp_path, family), "cpu"))
+
+
+MUSE = dict(
+    text_config=dict(LLAMA, sliding_window=12), out_hidden_size=64, projector_hidden_size=16,
+    vision_config=dict(EYES, num_hidden_layers=1, num_attention_heads=2),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize(("family", "changes"), [("muse_glimmer", MUSE), ("hyperclovax", dict(logits_scaling=0.25))])
+def test_logits_that_a_config_key_scales(family, changes, tmp_path):
+    assert_decodes_writes_and_teaches(Target.from_pretrained(save_target(tmp_path, family, **changes), "cpu"))
+
+
+LONGROPE = dict(rope_type="longrope", short_factor=[1.5] * 8, long_factor=[9.0] * 8, factor=32.0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", dict(rope_parameters=LONGROPE, original_max_position_embeddings=32, num_attention_heads=2)),
+        ("llama", dict(rope_parameters=LONGROPE | dict(original_max_position_embeddings=32))),
+        ("llama", dict(rope_parameters=dict(rope_type="dynamic", factor=8.0), max_position_embeddings=32)),
+    ],
+)
+def test_the_context_ends_where_rope_would_change(family, changes, tmp_path):
+    target = Target.from_pretrained(save_target(tmp_path, family, **changes), "cpu")
+    target.model.generation_config.eos_token_id = None
+    answer = greedy(target, PROMPT, 20)[:12]  # which leaves the model's RoPE in its long state
+    drafter = random_drafter(target)
+    assert text(generate(target, drafter, PROMPT, 99, tree_budget=64)) == answer
+    decoder = target.decoder
+    assert text(generate(target, drafter, PROMPT, 99)) == answer
+    assert target.decoder is decoder  # a pass is no edit of the model
+    with pytest.raises(Refusal, match="context 32"):
+        generate(target, drafter, random_ids(32))
 
 
 @pytest.mark.parametrize(
@@ -167,9 +204,9 @@ def test_an_edit_that_the_model_ignores_is_ignored_and_one_that_cannot_be_follow
     assert decode_plainly(target) == before
     notices = capsys.readouterr().err
     assert "beam_search, which is ignored" in notices and "slower" not in notices
-    target.model.config.rope_parameters.update(rope_type="dynamic", factor=2.0)
+    target.model.config.use_bidirectional_attention = True
     for _ in range(2):
-        with pytest.raises(Refusal, match="RoPE changes"):
+        with pytest.raises(Refusal, match="bidirectional"):
             decode_plainly(target)
 
 
