@@ -18,6 +18,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from checkpoint.files import locate, read_config
+from checkpoint.imported import ImportedConfig
 from common.messages import Refusal, say
 from evaluation.timing import Contender, Timing
 from model import Drafter
@@ -53,9 +54,9 @@ def python_contenders(
     peers: dict[str, Peer] = {"generate": with_transformers}
     if not target.is_recurrent:  # the others cannot take a rejected token back out of a recurrent state
         peers["generate, prompt lookup"] = partial(with_transformers, prompt_lookup_num_tokens=10)
-        if (
-            importlib.util.find_spec("dflash") and stop_strings is None and not (temperature and min_p)
-        ):  # it has neither setting
+        zlab_has_settings = stop_strings is None and not (temperature and min_p)
+        zlab_reads_drafter = not isinstance(read_config(drafter_folder), ImportedConfig)
+        if importlib.util.find_spec("dflash") and zlab_has_settings and zlab_reads_drafter:
             peers["z-lab dflash_generate"] = _zlab_peer(target, drafter_folder, temperature, top_k, top_p)
     return [Contender(name, partial(_time_peer, target, peer)) for name, peer in peers.items()]
 
