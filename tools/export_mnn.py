@@ -514,6 +514,7 @@ def main(settings: Settings) -> None:
     name = settings.drafter or default_drafter(out_dir)
     path = Path(folder).resolve()
     config = read_config(name)
+    config.check_native("export")
     head_rows = config.shortlist if shortlist is None else shortlist
     if head_rows < 0:
         raise Refusal("shortlist is negative: give a number of token ids, or 0 for all")

@@ -48,6 +48,7 @@ def check_inputs(settings: Settings, resumed: Progress | None) -> TargetInfo:
 
 def _check_init_from(settings: Settings, target: TargetInfo) -> None:
     config = read_config(settings.init_from)
+    config.check_native("fine-tune")
     if config.hidden_size != target.config.hidden_size:  # all else can be fitted to another target
         config.check_fits(target)
     if not settings.show_mask:
