@@ -174,7 +174,7 @@ DRAFTER is this folder, or its name on the hub.{merged}
 
 ```bash
 nanodflash sample --target={name} --drafter=DRAFTER --prompt="Why is the sky blue?"
-vllm serve {served} --speculative-config '{{"model": "DRAFTER", "num_speculative_tokens": {slots}}}'
+vllm serve {served} --speculative-config '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {slots}}}'
 sglang serve --model-path {served} --speculative-algorithm DFLASH --speculative-draft-model-path DRAFTER
 ```
 
@@ -205,6 +205,7 @@ def check_flags(upload: Path) -> None:
 def main(settings: Settings) -> None:
     upload = Path(folder)
     config = read_config(out_dir)
+    config.check_native("publish")
     check_flags(upload)
     run = read_progress(Path(out_dir)) if Path(out_dir, "state", "progress.json").exists() else None
     if run is None or run.settings["init_from"] == "scratch":
