@@ -77,7 +77,7 @@ class ImportedConfig(DrafterConfig):
     def check_native(self, action: str) -> NoReturn:
         raise Refusal(
             f"nanodflash cannot {action} a drafter in the layout of {self.layout}, only decode with it: "
-            f"use {self.layout} for that, or a drafter in z-lab's layout"
+            "use one that train.py wrote, or another in z-lab's layout"
         )
 
     def our_weights(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:

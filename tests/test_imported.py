@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from pretend import pretend_gpu
 from safetensors.torch import save_file
+from scripts import run
 from test_model import by_the_paper, proposing, row
 from tiny import LLAMA, VOCAB, greedy, random_drafter, random_ids, save_target, text
 from transformers import AutoConfig
@@ -249,3 +250,19 @@ def test_a_head_whose_tokens_are_unknown_is_refused(target, offsets, tmp_path):
 def test_an_unknown_key_gets_a_notice(tmp_path, capsys):
     read_config(write(tmp_path, speculators_config(new_idea=3)))
     assert "new_idea" in capsys.readouterr().err
+
+
+def test_bench_takes_one_and_the_other_scripts_refuse_it(target, dspark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = dspark[0]
+    run("bench.py", drafter=folder, target=target.name, prompts=1, max_new_tokens=4, tree_budget=4, device="cpu")
+    timed = {each["method"] for each in json.loads((tmp_path / "out" / "bench.json").read_text())["speed"]}
+    assert timed == {*METHODS, "generate", "generate, prompt lookup"}  # z-lab's code would misread it
+
+    for script, settings, action in [
+        ("train.py", dict(init_from=folder, target=target.name, out_dir="tuned"), "fine-tune"),
+        ("tools/publish.py", dict(out_dir=folder, folder="upload"), "publish"),
+        ("tools/export_mnn.py", dict(drafter=folder, target=target.name, folder="phone"), "export"),
+    ]:
+        with pytest.raises(SystemExit, match=f"cannot {action} a drafter in the layout"):
+            run(script, **settings)
