@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import runpy
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -158,6 +159,14 @@ def test_the_dry_run_ends_on_a_row_and_names_the_cure(llama, capsys):
     assert output.endswith(f"a row: {seconds:.2f} s or more, {kernels:,.0f} kernels, 3.0 GiB\n")
     expected = [32e7 / (2 * 4) * writing[-1] / 3.6e6, 3 * 32e7 / (2 * 64) * (seconds + update[-1] / 1000) / 3600]
     assert list(map(float, re.findall(r"([\d.]+) hours or more", output))) == pytest.approx(expected, rel=0.04)
+
+
+def test_the_dry_run_takes_extensions_that_nothing_has_imported_yet(llama):
+    settings = flags(**SMALL | dict(device="cuda", selector_rank=8, codebook_mlp=8, optimizer="muon"), target=llama)
+    result = subprocess.run(
+        [sys.executable, "-m", "tools.dry_run", *settings], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "a row: " in result.stdout, result.stderr
 
 
 def test_the_dry_run_counts_the_documents_that_a_chat_of_several_turns_makes(llama):

@@ -184,11 +184,17 @@ class Fused(torch.autograd.Function):
         return None, None, *gradients
 
 
+class CpuGenerator(torch.Generator):
+    """Whatever the device, since the meta device has none."""
+
+    def __new__(cls, device: Any = None) -> "CpuGenerator":
+        return super().__new__(cls)
+
+
 @contextmanager
 def metered() -> Iterator[Meter]:
     """A Meter, with CUDA's fused kernels in the place of those that the meta device takes apart."""
     meter = Meter()
-    cpu_generator = torch.Generator
 
     def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> Tensor:
         if attn_mask is not None and attn_mask.dtype == torch.bool:  # the kernel takes an additive mask
@@ -209,7 +215,7 @@ def metered() -> Iterator[Meter]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(F, scaled_dot_product_attention=attention, rms_norm=rms_norm))
-        stack.enter_context(patch("torch.Generator", lambda *_, **__: cpu_generator()))  # the meta device has none
+        stack.enter_context(patch("torch.Generator", CpuGenerator))
         stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused"))  # it rejects the meta device
         for family in ("qwen3_5", "qwen3_5_moe"):
             rule = f"transformers.models.{family}.modeling_{family}.torch_chunk_gated_delta_rule"
