@@ -122,7 +122,7 @@ def config_from_json(stored: dict[str, Any]) -> DrafterConfig:
 
 
 def _from_speculators(stored: dict[str, Any]) -> dict[str, Any]:
-    top = SPECULATORS[stored["speculators_model_type"]] | stored
+    top: dict[str, Any] = SPECULATORS[stored["speculators_model_type"]] | stored
     layers = top.pop("transformer_layer_config")  # they are Qwen3's, even where its model_type says llama
     verifier = (top.pop("speculators_config", None) or {}).get("verifier") or {}
     is_bidirectional = top.pop("sliding_window_non_causal")
