@@ -18,7 +18,7 @@ intermediate_size = 1024
 block_size = 4
 selector_rank = 64
 selector_top_k = 128
-codebook_mlp = 0  # plain tables with a boost, as in docs/benchmarks.md; UBTree is untried at this width
+codebook_mlp = 0  # plain tables with a boost; UBTree is untried at this width
 shortlist = 4096
 
 row_length = 288
