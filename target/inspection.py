@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +122,8 @@ def checksum(model: nn.Module, but: Container[Tensor] = frozenset()) -> int:
 
 def drop_cache_if_edited(drafter: Any, target: Any) -> None:
     """Give the drafter a new cache if either model has changed. Whatever else is made from it is kept by its cache."""
-    now = (checksum(drafter), target.checksum, drafter.target, drafter.target.checksum)
+    its_target = ref(drafter.target)  # a model may hold its drafter, and a strong reference would then keep both alive
+    now = (checksum(drafter), target.checksum, its_target, drafter.target.checksum)
     if _cache_checksums.get(drafter.cache) != now:
         drafter.cache = type(drafter.cache)()
         _cache_checksums[drafter.cache] = now

@@ -78,8 +78,9 @@ def test_on_a_gpu_every_phase_is_timed_beside_its_floor(llama, capsys):
     output = capsys.readouterr().out
     assert "Pretend, torch" in output
     assert [len(cells(output, name)) for name in PHASES] == [4] * 4
-    assert re.search(r"eager +\| graphs +\| compile +\| transformers' generate +\| z-lab's loop", output)
-    assert [len(cells(output, name)) for name in ("a plain", "a chain", "a tree")] == [4, 4, 3]
+    columns = ("eager", "graphs", "graphs, keys not split", "compile", "transformers' generate", "z-lab's loop")
+    assert re.search(r" +\| ".join(columns), output)
+    assert [len(cells(output, name)) for name in ("a plain", "a chain", "a tree")] == [5, 5, 4]
     for gibibytes, recipe in (79.6, "ddtree.py --ranks=8$"), (23.6, "gpu24.py$"), (15, "--target_layers=4"):
         with pretend_gpu(gibibytes=gibibytes):
             assert re.search(recipe, " ".join(timing.recipe_for_gpu()))
