@@ -75,6 +75,7 @@ is_causal: bool | None = None  # in the block, for all layers, as llama.cpp need
 target_layer_ids: list[int] | None = None  # whose outputs make the context, never the last; None spreads five evenly
 mask_token_id: int | None = None  # a token that the target does not use
 intermediate_size: int | None = None  # the width of the MLP; None is the target's
+num_key_value_heads: int | None = None  # None is up to a third of the query heads
 selector_rank = 0  # above 0 makes a DFlash 2 drafter, whose selector ranks a slot's tokens given the one before
 selector_top_k = 16  # tokens a slot that the selector ranks
 codebook_mlp = 256  # the selector's tables learn from the target's embedding through MLPs this wide; 0 for none
@@ -85,6 +86,7 @@ gamma = 7.0  # slot k weighs exp(-(k - 1) / gamma)
 dpace = False  # True weighs slots by D-PACE instead
 kl_weight = 0.0  # the share of KL(teacher || drafter); the rest is cross-entropy with the teacher's argmax
 teacher_temperature = 1.0  # of its probabilities; below 1 they are nearer to what greedy decoding picks
+divergence = "kl"  # or lk, lk_hybrid or bv, which replace the losses of a DFlash 2 drafter and of its selector
 soft_selector = False  # True has DFlash 2's selector learn the teacher's probabilities, and not its argmax alone
 cap_weight = 0.0  # of CAP, the entropy of the slots that are already right
 cap_temperature = 0.5  # of the softmax in CAP
@@ -230,7 +232,7 @@ def train(
 
             # 2. Run them forward and backward, and sum their metrics over the ranks.
             noise = settings.noise_start + (settings.noise_end - settings.noise_start) * done
-            my_sums = accumulate_gradients(target, drafter, ddp, my_rows, make_recipe(settings, noise))
+            my_sums = accumulate_gradients(target, drafter, ddp, my_rows, make_recipe(settings, noise, done))
             sums = ranks.sum(my_sums)
 
             # 3. All ranks take rank 0's clock and any rank's signal, so that they keep one schedule and stop together.
@@ -326,7 +328,7 @@ def accumulate_gradients(
     return sums
 
 
-def make_recipe(settings: Settings, noise: float) -> Recipe:
+def make_recipe(settings: Settings, noise: float, done: float = 1.0) -> Recipe:
     """The settings that turn a row into a loss, with this step's noise."""
     return Recipe(
         max_anchors=settings.max_anchors,
@@ -334,6 +336,8 @@ def make_recipe(settings: Settings, noise: float) -> Recipe:
         dpace=settings.dpace,
         kl_weight=settings.kl_weight,
         teacher_temperature=settings.teacher_temperature,
+        divergence=settings.divergence,
+        done=done,
         cap_weight=settings.cap_weight,
         cap_temperature=settings.cap_temperature,
         noise_kind=settings.noise_kind,

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from extensions.overlap import bv, lk, lk_hybrid
 from extensions.selector import Selector
 from extensions.shortlist import PartialHead, ShortlistDrafter
 from extensions.ubtree import EmbeddingSelector
-from model import Layer, Recipe, Slots, View
+from model import Layer, Recipe, Slots, View, dot
 from target import Target
 
 
@@ -86,9 +87,43 @@ class DFlash2Drafter(ShortlistDrafter):
         successors_of: Callable = selector.successors
         if self.has_shortlist:
             successors_of = partial(F.embedding, weight=slots.head.successors)
+        if recipe.divergence != "kl":
+            return parts | self.overlap_losses(slots, recipe, successors_of, parts["kl"])
         teacher = slots.teacher[slots.teacher_rows] if self.soft_selector else None
         parts["selector"] = selector.loss(
             successors_of, slots.hidden, slots.log_q, slots.previous, slots.labels, teacher
         )
         parts["loss"] = parts["loss"] + parts["selector"]
         return parts
+
+    def overlap_losses(self, slots: Slots, recipe: Recipe, successors_of: Callable, kl: Tensor) -> dict[str, Tensor]:
+        """On the drafter's own q, and on the selector's, which shares out what q gives to its candidates."""
+        selector = self.candidate_selector
+        rows = slots.teacher_rows
+        p = slots.log_p.exp().to(slots.log_q.dtype)[rows]
+        q = slots.log_q.exp()
+
+        columns = slots.log_q.detach().topk(selector.top_k).indices
+        query = selector.predecessors(slots.previous) * selector.hidden_projection(slots.hidden)
+        listed_log_q = slots.log_q.gather(-1, columns).float()
+        log_shares = (listed_log_q + dot(successors_of(columns), query[..., None, :])).log_softmax(-1)
+        selected_log_q = log_shares + listed_log_q.logsumexp(-1, keepdim=True)
+        listed_p = slots.log_p[rows[..., None], columns].exp()
+        selected_q = selected_log_q.exp()
+        at_stake = listed_p.sum(-1)  # the selector can do nothing for a token that is no candidate
+
+        if recipe.divergence == "lk":
+            own = lk(p, q)
+            selected = at_stake * lk(listed_p, selected_q)
+        elif recipe.divergence == "lk_hybrid":
+            own = lk_hybrid(p, q, kl)
+            selected = lk_hybrid(listed_p, selected_q, -dot(listed_p, log_shares))
+        else:
+            written = torch.searchsorted(slots.head.tokens, slots.written) if self.has_shortlist else slots.written
+            log_p = slots.log_p[rows, written]
+            log_q = slots.log_q.gather(-1, written[..., None])[..., 0].float()
+            is_written = columns == written[..., None]
+            after_selector = torch.where(is_written.any(-1), dot(selected_log_q, is_written), log_q)
+            own = bv(p, q, log_q - log_p, slots.valid, recipe.done)
+            selected = at_stake * bv(listed_p, selected_q, after_selector - log_p, slots.valid, recipe.done)
+        return {"loss": own + selected, "selector": selected}

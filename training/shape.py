@@ -21,7 +21,7 @@ LAYER_SETTINGS = ("layers", "sliding_layers")  # these two make DrafterConfig.la
 # In fine-tuning these are the drafter's own unless they are given. A fork's new field is not among them.
 INHERITED = (
     *LAYER_SETTINGS, "block_size", "sliding_window", "target_layer_ids", "mask_token_id", "intermediate_size",
-    "selector_rank", "selector_top_k", "codebook_mlp", "shortlist", "is_causal",
+    "selector_rank", "selector_top_k", "codebook_mlp", "shortlist", "is_causal", "num_key_value_heads",
 )  # fmt: skip
 
 
