@@ -212,12 +212,17 @@ def _write(
     return report
 
 
+def answer_spans(loss_mask: Sequence[bool]) -> list[list[int]]:
+    """The start and the end of each stretch that is learnt."""
+    edges = np.flatnonzero(np.diff([False, *loss_mask, False]))
+    return edges.reshape(-1, 2).tolist()
+
+
 def _unmask_loops(document: Document, tokenizer: Tokenizer, stop_ids: Collection[int], row_length: int) -> Counter[str]:
     """Take the repeats of each answer that loops out of the loss mask, in place, and count them."""
     ids, mask = document
     counts: Counter[str] = Counter()
-    edges = np.flatnonzero(np.diff([False, *mask, False]))
-    for start, end in edges.reshape(-1, 2).tolist():
+    for start, end in answer_spans(mask):
         answer = ids[start : min(end, row_length)]
         if end > row_length and ids[end - 1] in stop_ids:  # the row cuts it, but it did come to an end
             answer.append(ids[end - 1])

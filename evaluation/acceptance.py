@@ -24,7 +24,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from common.messages import escape_controls
 from data.loops import loop_start
-from data.pack import Corpus
+from data.pack import Corpus, answer_spans
 from data.render import decode
 from data.template import split_thought, style_of
 from evaluation.replay import Recording
@@ -66,8 +66,7 @@ def training_record(
     exchanges = []
     for row in corpus.trained_on(DESCRIBED_DOCUMENTS):
         ids = row.input_ids[0].tolist()
-        edges = np.flatnonzero(np.diff([False, *row.loss_mask[0].tolist(), False]))
-        exchanges += [(ids[:start], ids[start:end]) for start, end in edges.reshape(-1, 2)]
+        exchanges += [(ids[:start], ids[start:end]) for start, end in answer_spans(row.loss_mask[0].tolist())]
     temperatures = None if temperature is None else np.unique(temperature).tolist()
     return describe(tokenizer, exchanges) | {"temperatures": temperatures, "tree_budget": tree_budget}
 

@@ -9,7 +9,7 @@ from typing import Any
 from common.messages import Refusal
 from configurator import Settings
 from data.loops import loop_start
-from data.pack import Corpus, Row
+from data.pack import Corpus, Row, answer_spans
 from data.template import on_a_fixed_day
 from evaluation.prompts import draw_questions
 from evaluation.replay import Recording, plain_loss, served_rounds, write_answers
@@ -27,8 +27,7 @@ def held_out_prompts(corpus: Corpus, count: int) -> list[list[int]]:
 def _prompt_of(row: Row, number: int) -> list[int]:
     """All that comes before one of a document's answers. `number` picks which, so that late turns count too."""
     ids = row.input_ids[0].tolist()
-    mask = row.loss_mask[0].tolist()
-    answer_starts = [place for place in range(2, len(mask)) if mask[place] and not mask[place - 1]]
+    answer_starts = [start for start, _ in answer_spans(row.loss_mask[0].tolist()) if start > 1]
     if not answer_starts:  # plain text is all answer
         return ids[: min(32, len(ids) - 1)]
     return ids[: answer_starts[number % len(answer_starts)]]
