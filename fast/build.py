@@ -6,8 +6,9 @@ import os
 import platform
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
+
+from common.files import replacing
 
 SOURCE = Path(__file__).with_name("kernel.c")
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread"]
@@ -38,10 +39,8 @@ def _library_file() -> Path:
 
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # another process may be building it too
-            built = Path(scratch, library.name)
-            _run([*compiler, "-shared", str(SOURCE), "-o", str(built), "-lm"])
-            built.replace(library)
+        with replacing(library) as draft:  # another process may be building it too
+            _run([*compiler, "-shared", str(SOURCE), "-o", str(draft), "-lm"])
     return library
 
 
