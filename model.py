@@ -298,16 +298,21 @@ class Drafter(nn.Module):
         rope = self.rope(positions)
         return torch.stack([layer.self_attn.keys_values(context, rope) for layer in self.layers])
 
-    def run_blocks(
-        self, anchors: Tensor, positions: Tensor, views: list[list[View]], recompute: bool = False
-    ) -> Tensor:
-        """The slots' hidden states [A, B-1, H], for anchor tokens [A] whose blocks lie at positions [A, B]."""
+    def run_layers(self, anchors: Tensor, positions: Tensor, views: list[list[View]], recompute: bool) -> Tensor:
+        """The last layer's output [A, B, H], for anchor tokens [A] whose blocks lie at positions [A, B]."""
         tokens = F.pad(anchors[:, None], (0, positions.shape[1] - 1), value=self.config.mask_token_id)
         x = F.embedding(tokens, self.target.embedding.weight).to(self.norm.weight.dtype)
         x = x * self.config.input_embedding_scale
         rope = self.rope(positions.flatten())
         for layer, layer_views in zip(self.layers, views, strict=True):
             x = call(layer, x, rope, layer_views, recompute=recompute)
+        return x
+
+    def run_blocks(
+        self, anchors: Tensor, positions: Tensor, views: list[list[View]], recompute: bool = False
+    ) -> Tensor:
+        """The slots' hidden states [A, B-1, H]."""
+        x = self.run_layers(anchors, positions, views, recompute)
         return self.norm(x[:, 1:])  # the anchor's own row guesses nothing
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:

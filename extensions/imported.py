@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Drafter, View
@@ -58,13 +57,8 @@ class ImportedDrafter(Drafter):
         if not self.config.sample_from_anchor:
             return super().run_blocks(anchors, positions, views, recompute)
         size = positions.shape[1]
-        tokens = F.pad(anchors[:, None], (0, size - 2), value=self.config.mask_token_id)
-        x = F.embedding(tokens, self.target.embedding.weight).to(self.norm.weight.dtype)
-        x = x * self.config.input_embedding_scale
-        rope = self.rope(positions[:, :-1].flatten())
-        for layer, layer_views in zip(self.layers, views, strict=True):
-            x = layer(x, rope, [_without_last_rows(view, size) for view in layer_views])
-        return self.norm(x)
+        shorter = [[_without_last_rows(view, size) for view in layer_views] for layer_views in views]
+        return self.norm(self.run_layers(anchors, positions[:, :-1], shorter, recompute))
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """A head of its own goes before any other, and the tokens that it lacks get -inf."""
