@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ddtree import make_method, needs_drafter, next_tree
+from ddtree import MAX_BUDGET, make_method, needs_drafter, next_tree
 from fast.graphs import Graphs
 from model import Drafter
 from target import Target
@@ -36,11 +36,10 @@ def rehearse(
     sampler = Sampler(target, prompt_ids, max_new_tokens, **sampling)
     first = len(sampler.prompt)
     last = first + sampler.limit
-    doublings = [2**power + 1 for power in range(10, last.bit_length()) if first <= 2**power < last]
     drafter = drafter if needs_drafter(method) else None
 
     # The longest comes first too: a cache that grows moves, and that frees the graphs which read it.
-    for length in (last, first, *doublings, last):
+    for length in (last, first, *_starts_of_spans(first, last), last):
         proposer = make_method(target, drafter, method, tree_budget, block_size)
         done = _done.setdefault(target.graphs, set())
         if _conditions(target, drafter, length, method, tree_budget, sampler) not in done:
@@ -49,11 +48,20 @@ def rehearse(
             done.add(_conditions(target, drafter, length, method, tree_budget, sampler))
 
 
+def _starts_of_spans(first: int, last: int) -> Iterator[int]:
+    """The lengths at which a text that grows from `first` to `last` tokens needs a larger cache."""
+    length = capacity_for(first) + 1
+    while length <= last:
+        yield length
+        length = capacity_for(length) + 1
+
+
 def _conditions(
     target: Target, drafter: Drafter | None, length: int, method: str, budget: Any, sampler: Sampler
 ) -> tuple:
     """All that decides which graphs a round at this length replays."""
-    spans = tuple(capacity_for(length + 1 + 2**power) for power in range(13))
+    tree_sizes = [2**power for power in range(MAX_BUDGET.bit_length())]
+    spans = [capacity_for(length + 1 + size) for size in tree_sizes]  # a large tree may reach into the next
     caches = (target.decoder.capacity, drafter and (drafter.cache, drafter.cache.entries.data_ptr()))
     return (capacity_for(length), *spans, *caches, method, budget, sampler.rule)
 

@@ -84,10 +84,10 @@ class TargetInfo:
 
 
 def _context_length(rope: dict, stated_length: int) -> int:
-    """Some configs state the length from before RoPE was stretched, and some the length after.
+    """`stated_length` is max_position_embeddings. Where RoPE is stretched, it may be the length before or after that.
 
-    longrope and dynamic RoPE turn every token of a pass otherwise once its last lies past some length, so one node
-    would change all the others. The context ends at that length, which for dynamic RoPE is the stated one.
+    longrope and dynamic RoPE switch to other frequencies for a whole pass, as soon as one of its tokens lies past a
+    threshold. A tree's deepest node would then change the logits of all the others, so the context ends there.
     """
     original_length = rope.get("original_max_position_embeddings") or stated_length
     if rope.get("rope_type") == "longrope":

@@ -98,7 +98,7 @@ def tell_limits(name: str, model: PreTrainedModel) -> None:
             raise Refusal(f"the adapter of target {name} is switched on by tokens in the text: use an ordinary LoRA")
     mode = ignored_generation_mode(model)
     if mode:
-        say(f"the generation config of {name} asks for {mode}, which is ignored: tokens are picked one by one")
+        say(f"the generation config of {name} asks for {mode}, which is ignored wherever nanodflash picks the tokens")
     quantisation = quantisation_of(model.config)
     if re.search(QUANTISES_ACTIVATIONS, str(quantisation)):
         say(f"{name} quantises activations, so its results depend on the batch: the text may differ from generate's")
