@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.devices import send
 from extensions.overlap import bv, lk, lk_hybrid
 from extensions.selector import Selector
 from extensions.shortlist import PartialHead, ShortlistDrafter
@@ -61,8 +62,12 @@ class ConvLayer(Layer):
 
 
 @dataclass
-class HeadWithSuccessors(PartialHead):
-    successors: Tensor  # the selector's rows for its tokens, made once for all the slices of a row
+class HeadWithCodebooks(PartialHead):
+    """The selector's rows are looked up once for all slices, since each lookup's gradient is as large as a table."""
+
+    successors: Tensor  # of the head's tokens
+    text_tokens: Tensor  # those of the row, sorted
+    predecessors: Tensor  # of those
 
 
 class DFlash2Drafter(ShortlistDrafter):
@@ -79,24 +84,31 @@ class DFlash2Drafter(ShortlistDrafter):
         head = super().training_head(tokens, generator)
         if not self.has_shortlist:
             return head
-        return HeadWithSuccessors(head.tokens, head.weight, self.candidate_selector.successors(head.tokens))
+        selector = self.candidate_selector
+        text_tokens = send(tokens.unique(), self.target.device)
+        successors = selector.successors(head.tokens)
+        return HeadWithCodebooks(head.tokens, head.weight, successors, text_tokens, selector.predecessors(text_tokens))
 
     def slot_losses(self, slots: Slots, recipe: Recipe) -> dict[str, Tensor]:
         parts = super().slot_losses(slots, recipe)
         selector = self.candidate_selector
-        successors_of: Callable = selector.successors
+        previous = send(slots.previous, slots.hidden.device)
+        successors_of: Callable
         if self.has_shortlist:
+            predecessors = F.embedding(torch.searchsorted(slots.head.text_tokens, previous), slots.head.predecessors)
             successors_of = partial(F.embedding, weight=slots.head.successors)
+        else:
+            predecessors = selector.predecessors(previous)
+            successors_of = selector.successors
         if recipe.divergence != "kl":
-            return parts | self.overlap_losses(slots, recipe, successors_of, parts["kl"])
-        teacher = slots.teacher[slots.teacher_rows] if self.soft_selector else None
-        parts["selector"] = selector.loss(
-            successors_of, slots.hidden, slots.log_q, slots.previous, slots.labels, teacher
-        )
+            return parts | self.overlap_losses(slots, recipe, predecessors, successors_of, parts["kl"])
+        parts["selector"] = selector.loss(slots, predecessors, successors_of, self.soft_selector)
         parts["loss"] = parts["loss"] + parts["selector"]
         return parts
 
-    def overlap_losses(self, slots: Slots, recipe: Recipe, successors_of: Callable, kl: Tensor) -> dict[str, Tensor]:
+    def overlap_losses(
+        self, slots: Slots, recipe: Recipe, predecessors: Tensor, successors_of: Callable, kl: Tensor
+    ) -> dict[str, Tensor]:
         """On the drafter's own q, and on the selector's, which shares out what q gives to its candidates."""
         selector = self.candidate_selector
         rows = slots.teacher_rows
@@ -104,7 +116,7 @@ class DFlash2Drafter(ShortlistDrafter):
         q = slots.log_q.exp()
 
         columns = slots.log_q.detach().topk(selector.top_k).indices
-        query = selector.predecessors(slots.previous) * selector.hidden_projection(slots.hidden)
+        query = predecessors * selector.hidden_projection(slots.hidden)
         listed_log_q = slots.log_q.gather(-1, columns).float()
         log_shares = (listed_log_q + dot(successors_of(columns), query[..., None, :])).log_softmax(-1)
         selected_log_q = log_shares + listed_log_q.logsumexp(-1, keepdim=True)

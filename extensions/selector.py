@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.devices import send
-from model import dot
+from model import Slots, dot
 
 
 class Selector(nn.Module):
@@ -31,29 +30,24 @@ class Selector(nn.Module):
     def successors(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.successor_codebook)
 
-    def loss(
-        self,
-        successors_of: Callable[[Tensor], Tensor],  # of columns of log_q
-        hidden: Tensor,
-        log_q: Tensor,
-        previous: Tensor,
-        labels: Tensor,
-        teacher: Tensor | None,
-    ) -> Tensor:
-        """Each slot's cross-entropy among its candidates, given the true previous token."""
-        columns, wanted = self.candidates(log_q.detach(), labels, teacher)
-        query = self.predecessors(send(previous, hidden.device)) * self.hidden_projection(hidden)
-        scores = log_q.gather(-1, columns).float() + dot(successors_of(columns), query[..., None, :])
+    def loss(self, slots: Slots, predecessors: Tensor, successors_of: Callable[[Tensor], Tensor], soft: bool) -> Tensor:
+        """Each slot's cross-entropy among its candidates, given the row of the true previous token.
+
+        `successors_of` takes columns of the slots' logits.
+        """
+        columns, wanted = self.candidates(slots, soft)
+        query = predecessors * self.hidden_projection(slots.hidden)
+        scores = slots.log_q.gather(-1, columns).float() + dot(successors_of(columns), query[..., None, :])
         return -(scores.log_softmax(-1) * wanted).sum(-1)
 
-    def candidates(self, log_q: Tensor, labels: Tensor, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each slot's best columns, and how far each is wanted: the label alone, or by the teacher's logits."""
-        columns = log_q.topk(self.top_k).indices
-        found = (columns == labels[..., None]).any(-1)
-        columns[..., -1] = torch.where(found, columns[..., -1], labels)  # a missing label replaces the worst
-        if teacher is None:
-            return columns, columns == labels[..., None]
-        return columns, teacher.gather(-1, columns).float().softmax(-1)
+    def candidates(self, slots: Slots, soft: bool) -> tuple[Tensor, Tensor]:
+        """Each slot's best columns, and how far each is wanted: the label alone, or if `soft` by the teacher."""
+        columns = slots.log_q.detach().topk(self.top_k).indices
+        found = (columns == slots.labels[..., None]).any(-1)
+        columns[..., -1] = torch.where(found, columns[..., -1], slots.labels)  # a missing label replaces the worst
+        if not soft:
+            return columns, columns == slots.labels[..., None]
+        return columns, slots.teacher[slots.teacher_rows[..., None], columns].float().softmax(-1)
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The predecessors and the successors of the whole vocabulary."""

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from extensions.selector import Selector
+from model import Slots
 from target import Target
 
 
@@ -29,12 +30,12 @@ class EmbeddingSelector(Selector):
     def successors(self, tokens: Tensor) -> Tensor:
         return super().successors(tokens) + self.successor_mlp(self._features(tokens))
 
-    def candidates(self, log_q: Tensor, labels: Tensor, teacher: Tensor | None) -> tuple[Tensor, Tensor]:
+    def candidates(self, slots: Slots, soft: bool) -> tuple[Tensor, Tensor]:
         """A missing label is not put in: the MLP would learn to pick the odd one out, and decoding offers none."""
-        columns = log_q.topk(self.top_k).indices
-        if teacher is None:
-            return columns, columns == labels[..., None]
-        return columns, teacher.softmax(-1).gather(-1, columns).float()
+        columns = slots.log_q.detach().topk(self.top_k).indices
+        if not soft:
+            return columns, columns == slots.labels[..., None]
+        return columns, slots.teacher.softmax(-1)[slots.teacher_rows[..., None], columns].float()
 
     def _features(self, tokens: Tensor) -> Tensor:
         centred = F.embedding(tokens, self.target.embedding.weight) - self.mean_embedding

@@ -11,6 +11,7 @@ from extensions.budget import best_prefix, pass_costs
 from extensions.lookup import MEMORY, ORDERS, Lookup
 from extensions.muon import Muon
 from extensions.selector import Selector
+from model import Slots
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -106,9 +107,10 @@ def test_a_soft_selector_learns_the_teachers_share_of_each_candidate():
     query = selector.predecessor_codebook[previous] * selector.hidden_projection(hidden)
     scores = log_q + query @ selector.successor_codebook.T
     expected = torch.nn.functional.cross_entropy(scores.mT, teacher.softmax(-1).mT, reduction="none")
-    torch.testing.assert_close(
-        selector.loss(selector.successors, hidden, log_q, previous, teacher.argmax(-1), teacher), expected
-    )
+    rows = torch.arange(6).view(2, 3)
+    slots = Slots(hidden, log_q, log_q, teacher.argmax(-1), teacher.flatten(0, 1), rows, previous, head=None)
+    loss = selector.loss(slots, selector.predecessors(previous), selector.successors, soft=True)
+    torch.testing.assert_close(loss, expected)
 
 
 def test_scores():
