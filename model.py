@@ -383,9 +383,7 @@ class Drafter(nn.Module):
         # Hold each slot against its teacher, a slice at a time: the logits of all slots would be 12 GB at 27B.
         head = self.training_head(blocks.tokens, generator)
         score = partial(self.score_slots, verifier_last_hidden[0], blocks.tokens, head, recipe)
-        slices = zip(
-            *(each.split(recipe.chunk_anchors) for each in (hidden, blocks.teachers, blocks.valid)), strict=True
-        )
+        slices = zip(hidden.split(recipe.chunk_anchors), blocks.teachers.split(recipe.chunk_anchors), strict=True)
         scored = [call(score, *each, recompute=recipe.recompute) for each in slices]
         slots = {name: torch.cat([each[name] for each in scored]) for name in scored[0]}  # each [A, B-1]
 
@@ -406,14 +404,7 @@ class Drafter(nn.Module):
         return self.target.head
 
     def score_slots(
-        self,
-        last_hidden: Tensor,
-        tokens: Tensor,
-        head: Any,
-        recipe: Recipe,
-        hidden: Tensor,
-        teachers: Tensor,
-        valid: Tensor,
+        self, last_hidden: Tensor, tokens: Tensor, head: Any, recipe: Recipe, hidden: Tensor, teachers: Tensor
     ) -> dict[str, Tensor]:
         """Make the logits of some blocks' slots and of their teachers, which last only until the losses are taken."""
         places, teacher_rows = (send(index, hidden.device) for index in teachers.unique(return_inverse=True))
@@ -423,10 +414,6 @@ class Drafter(nn.Module):
         labels = argmax(teacher)[teacher_rows]
         logits = self.logits(hidden, head)
         slots = Slots(hidden, logits, logits.log_softmax(-1), labels, teacher, teacher_rows, tokens[teachers], head)
-        if recipe.divergence != "kl":
-            whole = self.target.softcap(self.target.head(last_hidden[places])) / recipe.teacher_temperature
-            log_p = teacher.float() - whole.float().logsumexp(-1, keepdim=True)
-            slots = slots._replace(log_p=log_p, written=tokens[teachers + 1], valid=valid)
         return self.slot_losses(slots, recipe)
 
     def slot_losses(self, slots: Slots, recipe: Recipe) -> dict[str, Tensor]:
@@ -516,8 +503,6 @@ class Recipe:
     chunk_anchors: int = 64  # blocks whose masks and logits exist at once; it never changes the gradient
     recompute: bool = True  # see `call`; nor does this
     teacher_temperature: float = 1.0
-    divergence: str = "kl"  # or lk, lk_hybrid or bv, for a DFlash 2 drafter: see extensions/overlap.py
-    done: float = 1.0  # the share of the run that lies behind
 
 
 def call(function: Callable, *inputs: Any, recompute: bool) -> Any:
@@ -536,9 +521,6 @@ class Slots(NamedTuple):
     teacher_rows: Tensor  # [A, B-1], each slot's row of `teacher`
     previous: Tensor  # [A, B-1], the true token before each slot's
     head: Any  # that gave the logits
-    log_p: Any = None  # [n, V], the teacher's, as shares of the whole vocabulary; these three are for LK and BV
-    written: Any = None  # [A, B-1], the text's own tokens
-    valid: Any = None  # [A, B-1]
 
 
 class Blocks(NamedTuple):

@@ -86,7 +86,6 @@ gamma = 7.0  # slot k weighs exp(-(k - 1) / gamma)
 dpace = False  # True weighs slots by D-PACE instead
 kl_weight = 0.0  # the share of KL(teacher || drafter); the rest is cross-entropy with the teacher's argmax
 teacher_temperature = 1.0  # of its probabilities; below 1 they are nearer to what greedy decoding picks
-divergence = "kl"  # or lk, lk_hybrid or bv, which replace the losses of a DFlash 2 drafter and of its selector
 soft_selector = False  # True has DFlash 2's selector learn the teacher's probabilities, and not its argmax alone
 cap_weight = 0.0  # of CAP, the entropy of the slots that are already right
 cap_temperature = 0.5  # of the softmax in CAP
@@ -232,7 +231,7 @@ def train(
 
             # 2. Run them forward and backward, and sum their metrics over the ranks.
             noise = settings.noise_start + (settings.noise_end - settings.noise_start) * done
-            my_sums = accumulate_gradients(target, drafter, ddp, my_rows, make_recipe(settings, noise, done))
+            my_sums = accumulate_gradients(target, drafter, ddp, my_rows, make_recipe(settings, noise))
             sums = ranks.sum(my_sums)
 
             # 3. All ranks take rank 0's clock and any rank's signal, so that they keep one schedule and stop together.
@@ -328,7 +327,7 @@ def accumulate_gradients(
     return sums
 
 
-def make_recipe(settings: Settings, noise: float, done: float = 1.0) -> Recipe:
+def make_recipe(settings: Settings, noise: float) -> Recipe:
     """The settings that turn a row into a loss, with this step's noise."""
     return Recipe(
         max_anchors=settings.max_anchors,
@@ -336,8 +335,6 @@ def make_recipe(settings: Settings, noise: float, done: float = 1.0) -> Recipe:
         dpace=settings.dpace,
         kl_weight=settings.kl_weight,
         teacher_temperature=settings.teacher_temperature,
-        divergence=settings.divergence,
-        done=done,
         cap_weight=settings.cap_weight,
         cap_temperature=settings.cap_temperature,
         noise_kind=settings.noise_kind,

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.devices import send
-from extensions.overlap import bv, lk, lk_hybrid
 from extensions.selector import Selector
 from extensions.shortlist import PartialHead, ShortlistDrafter
 from extensions.ubtree import EmbeddingSelector
-from model import Layer, Recipe, Slots, View, dot
+from model import Layer, Recipe, Slots, View
 from target import Target
 
 
@@ -100,42 +99,6 @@ class DFlash2Drafter(ShortlistDrafter):
         else:
             predecessors = selector.predecessors(previous)
             successors_of = selector.successors
-        if recipe.divergence != "kl":
-            return parts | self.overlap_losses(slots, recipe, predecessors, successors_of, parts["kl"])
         parts["selector"] = selector.loss(slots, predecessors, successors_of, self.soft_selector)
         parts["loss"] = parts["loss"] + parts["selector"]
         return parts
-
-    def overlap_losses(
-        self, slots: Slots, recipe: Recipe, predecessors: Tensor, successors_of: Callable, kl: Tensor
-    ) -> dict[str, Tensor]:
-        """On the drafter's own q, and on the selector's, which shares out what q gives to its candidates."""
-        selector = self.candidate_selector
-        rows = slots.teacher_rows
-        p = slots.log_p.exp().to(slots.log_q.dtype)[rows]
-        q = slots.log_q.exp()
-
-        columns = slots.log_q.detach().topk(selector.top_k).indices
-        query = predecessors * selector.hidden_projection(slots.hidden)
-        listed_log_q = slots.log_q.gather(-1, columns).float()
-        log_shares = (listed_log_q + dot(successors_of(columns), query[..., None, :])).log_softmax(-1)
-        selected_log_q = log_shares + listed_log_q.logsumexp(-1, keepdim=True)
-        listed_p = slots.log_p[rows[..., None], columns].exp()
-        selected_q = selected_log_q.exp()
-        at_stake = listed_p.sum(-1)  # the selector can do nothing for a token that is no candidate
-
-        if recipe.divergence == "lk":
-            own = lk(p, q)
-            selected = at_stake * lk(listed_p, selected_q)
-        elif recipe.divergence == "lk_hybrid":
-            own = lk_hybrid(p, q, kl)
-            selected = lk_hybrid(listed_p, selected_q, -dot(listed_p, log_shares))
-        else:
-            written = torch.searchsorted(slots.head.tokens, slots.written) if self.has_shortlist else slots.written
-            log_p = slots.log_p[rows, written]
-            log_q = slots.log_q.gather(-1, written[..., None])[..., 0].float()
-            is_written = columns == written[..., None]
-            after_selector = torch.where(is_written.any(-1), dot(selected_log_q, is_written), log_q)
-            own = bv(p, q, log_q - log_p, slots.valid, recipe.done)
-            selected = at_stake * bv(listed_p, selected_q, after_selector - log_p, slots.valid, recipe.done)
-        return {"loss": own + selected, "selector": selected}
