@@ -267,6 +267,20 @@ def gradient(loss, drafter):
     return torch.cat([each.flatten().float() for each in torch.autograd.grad(loss, list(drafter.parameters()))])
 
 
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("kind", [KINDS["dflash2"], UBTREE])
+def test_a_shortlist_that_leaves_nothing_out_trains_as_the_whole_vocabulary_does(target, kind, soft):
+    gradients = []
+    for shortlist in (0, VOCAB - 1):  # the last token is then the only one to draw at random
+        drafter = random_drafter(target, **kind, shortlist=shortlist).train()
+        drafter.soft_selector = soft
+        tapped, last, ids = row(drafter)
+        loss, metrics = drafter(tapped, last, ids, torch.ones_like(ids), recipe=Recipe(chunk_anchors=7))
+        assert metrics["selector"] > 0
+        gradients.append(gradient(loss, drafter))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
 @pytest.fixture(scope="module")
 def half_trained(target):
     """So that some slots are right, and CAP has work."""

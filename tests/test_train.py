@@ -398,7 +398,9 @@ def test_a_shape_flag_adds_fresh_tensors_to_a_drafter_and_names_them(plain, tmp_
     run("train.py", out_dir=tmp_path, init_from="resume", **shape, max_iters=2)
 
 
-@pytest.mark.parametrize("name, value", dict(layers=1, intermediate_size=32, target_layer_ids=[1]).items())
+@pytest.mark.parametrize(
+    "name, value", dict(layers=1, intermediate_size=32, num_key_value_heads=4, target_layer_ids=[1]).items()
+)
 def test_a_shape_flag_that_would_lose_tensors_is_refused(plain, name, value, tmp_path):
     with pytest.raises(SystemExit, match=f"--{name}=.* would drop or resize .* keep its shape with --{name}="):
         run(train_script(plain["init_from"]), **plain | {name: value}, out_dir=tmp_path)

@@ -19,7 +19,7 @@ POSITIVE = (
     "conversations", "max_new_tokens", "write_batch_size", "server_requests", "layers", "intermediate_size",
     "selector_top_k", "max_anchors", "gamma", "cap_temperature", "row_length", "rows_per_step", "chunk_anchors",
     "learning_rate", "grad_clip", "epochs", "max_minutes", "eval_interval", "eval_prompts", "eval_tokens",
-    "pack_length", "muon_steps", "codebook_boost", "teacher_temperature", "log_interval",
+    "pack_length", "muon_steps", "codebook_boost", "teacher_temperature", "log_interval", "num_key_value_heads",
 )  # fmt: skip
 NOT_NEGATIVE = (
     "temperature", "thinking", "block_size", "sliding_layers", "sliding_window", "selector_rank", "shortlist",
