@@ -8,7 +8,7 @@ max_new_tokens = 144
 temperature = [0.0, 0.0, 0.0, 0.7, 1.0]
 write_batch_size = 256
 
-layers = 1  # docs/recipes.md compares the shapes
+layers = 1  # a second makes a round dearer, and gained no tau in the trial in docs/recipes.md
 sliding_layers = 1  # the conversations are short, and a window makes every length look like them
 sliding_window = 32
 target_layer_ids = [2, 15, 22, 28]
